@@ -1,0 +1,1 @@
+"""Platform code for static_optim. Each subpackage imports its platform; this one does not."""

@@ -1,0 +1,1 @@
+"""Optimizers for compilers that need a static graph."""

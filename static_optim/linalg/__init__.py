@@ -1,0 +1,1 @@
+"""Linear algebra built from matrix products, which every compiler can lower."""
