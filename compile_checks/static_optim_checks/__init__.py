@@ -1,0 +1,1 @@
+"""Check that an optimizer is static on torch.compile, XLA and Cerebras."""

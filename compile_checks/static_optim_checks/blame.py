@@ -1,0 +1,66 @@
+"""Choose the line of a stack that the optimizer's author can change."""
+
+import inspect
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .findings import Location
+
+_VALIDATOR = os.path.dirname(__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def _is_machinery(file: str) -> bool:
+    """Whether a file belongs to Python, torch, a backend or the validator, not to an optimizer."""
+    folders = file.split(os.sep)[:-1]
+    if "site-packages" in folders or "dist-packages" in folders:
+        if "torch_xla" in folders or "cerebras" in folders:
+            return "optim" not in folders
+    elif file.startswith(_STANDARD_LIBRARY):
+        return True
+    if file.startswith(_TORCH):
+        return "optim" not in folders[-2:]
+    return file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
+
+
+def innermost(stack: Iterable[traceback.FrameSummary]) -> Location | None:
+    """The deepest line of a stack, given outermost first, that is not machinery."""
+    for frame in reversed(list(stack)):
+        if frame.lineno and not _is_machinery(frame.filename):
+            return Location(frame.filename, frame.lineno)
+    return None
+
+
+def caller() -> Location | None:
+    """The line that is running now, among the code that the validator has called."""
+    frame = inspect.currentframe()
+    below_validator = False
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not _is_machinery(file):
+            return Location(file, frame.f_lineno)
+        if below_validator and file.startswith(_VALIDATOR):
+            break  # Anything further out called the validator, and is not to blame.
+        below_validator = below_validator or not file.startswith(_VALIDATOR)
+        frame = frame.f_back
+    return None
+
+
+def raised_at(error: BaseException) -> Location | None:
+    """The line that an exception came from."""
+    return innermost(traceback.extract_tb(error.__traceback__))
+
+
+def definition(thing: Callable[..., Any]) -> Location:
+    """Where a class or function is defined."""
+    try:
+        thing = inspect.unwrap(thing)
+        return Location(inspect.getfile(thing), inspect.getsourcelines(thing)[1])
+    except (OSError, TypeError):
+        return Location("<unknown>", 0)

@@ -1,0 +1,111 @@
+"""The optimizer under test, with all that a backend needs to train with it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import blame
+from .findings import Finding, Kind, Location
+from .workload import Workload
+
+Device = torch.device | str
+Snapshot = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`factory(params, **arguments)` trained on a workload for some steps."""
+
+    factory: Callable[..., Optimizer]
+    arguments: Mapping[str, Any]
+    workload: Workload
+    steps: int
+
+    @property
+    def takes_model(self) -> bool:
+        """A factory whose first argument is named `model` gets the model, not its parameters."""
+        return next(iter(inspect.signature(self.factory).parameters), None) == "model"
+
+    @property
+    def location(self) -> Location:
+        """The line to report when no better one is known."""
+        return blame.definition(self.factory)
+
+    def new_model(self, device: Device = "cpu") -> nn.Module:
+        return copy.deepcopy(self.workload.model).to(device)
+
+    def new_batch(self, device: Device = "cpu") -> Any:
+        return _copy_to(self.workload.batch, device)
+
+    def new_optimizer(self, model: nn.Module) -> Optimizer:
+        return self.factory(model if self.takes_model else model.parameters(), **self.arguments)
+
+    def lr_factor(self, step: int) -> float:
+        """The schedule, for steps counted from 0: up from zero, then down, never twice the same."""
+        return step / 2 if step <= 2 else 0.8 ** (step - 2)
+
+    def schedule(self, optimizer: Optimizer, step: int) -> None:
+        """Set the learning rates for a step, in the way torch's schedulers do."""
+        for group in optimizer.param_groups:
+            lr = group.get("lr")
+            if lr is None:
+                continue
+            if "initial_lr" not in group:
+                group["initial_lr"] = float(lr)
+            value = float(group["initial_lr"]) * self.lr_factor(step)
+            if isinstance(lr, Tensor):
+                lr.fill_(value)
+            else:
+                group["lr"] = value
+
+    def failure(self, error: Exception) -> Finding:
+        """An exception that training raised, as a finding."""
+        summary = str(error).strip().partition("\n")[0]
+        location = blame.raised_at(error) or self.location
+        return Finding(Kind.ERROR, location, f"{type(error).__name__}: {summary}")
+
+
+@dataclass
+class Observation:
+    """What a backend's `probe(subject)` returns."""
+
+    findings: list[Finding] = field(default_factory=list)
+    compiles: int = 0
+    #: The text of each graph, under a file name such as "step-1.cirh.mlir".
+    graphs: dict[str, str] = field(default_factory=dict)
+    #: `snapshot()` after any of the steps, counted from 0. These are compared with eager mode.
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+
+
+def named_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Every parameter, as "0.weight", and every state tensor, as "exp_avg of 0.weight"."""
+    tensors: dict[str, Tensor] = {}
+    for name, param in model.named_parameters():
+        tensors[name] = param
+        for key, value in optimizer.state.get(param, {}).items():
+            if isinstance(value, Tensor):
+                tensors[f"{key} of {name}"] = value
+    return tensors
+
+
+def snapshot(model: nn.Module, optimizer: Optimizer) -> Snapshot:
+    """A copy of the parameters and state on the CPU."""
+    tensors = named_tensors(model, optimizer)
+    return {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
+
+
+def _copy_to(batch: Any, device: Device) -> Any:
+    if isinstance(batch, Tensor):
+        return batch.detach().clone().to(device)
+    if isinstance(batch, Mapping):
+        return {key: _copy_to(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [_copy_to(item, device) for item in batch]
+        return getattr(batch, "_make", type(batch))(items)  # Named tuples are built by `_make`.
+    return batch
