@@ -1,0 +1,391 @@
+"""Curves: pure functions from the number of steps taken (0 at first) to a value.
+
+The names, arguments and values are those of `cerebras.pytorch.optim.scheduler`.
+"""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate
+from numbers import Real
+from typing import ClassVar, Literal
+
+
+@dataclass(frozen=True)
+class Curve(ABC):
+    """A schedule's shape. Every number in one is finite and not negative."""
+
+    _divisors: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        for argument in fields(self):
+            given = getattr(self, argument.name)
+            for value in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(value, Real) and not 0 <= float(value) < math.inf:
+                    raise ValueError(f"{argument.name} must be finite and at least 0, got {given}")
+            if argument.name in self._divisors and given == 0:
+                raise ValueError(f"{argument.name} must be greater than 0")
+
+    @abstractmethod
+    def __call__(self, step: int) -> float:
+        """The value to use after `step` steps."""
+
+
+def _line(start: float, end: float, progress: float) -> float:
+    return start * (1 - progress) + end * progress
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return _line(start, end, (1 - math.cos(math.pi * progress)) / 2)
+
+
+def _progress(step: int, total: int) -> float:
+    return step / total if step < total else 1.0
+
+
+def _check_milestones(milestones: Sequence[int], pieces: int) -> None:
+    if len(milestones) != pieces - 1:
+        raise ValueError(f"{pieces} pieces need {pieces - 1} milestones, got {list(milestones)}")
+    if list(milestones) != sorted(milestones):
+        raise ValueError(f"milestones must be in increasing order, got {list(milestones)}")
+
+
+@dataclass(frozen=True)
+class Constant(Curve):
+    """`val` for ever. `total_iters` is its length as a piece of a `Sequential`."""
+
+    val: float
+    total_iters: int | None = None
+
+    def __call__(self, step: int) -> float:
+        return self.val
+
+
+@dataclass(frozen=True)
+class Linear(Curve):
+    """A straight line to `end_val`, which it then keeps."""
+
+    initial_val: float
+    end_val: float
+    total_iters: int
+
+    def __call__(self, step: int) -> float:
+        return _line(self.initial_val, self.end_val, _progress(step, self.total_iters))
+
+
+@dataclass(frozen=True)
+class Polynomial(Curve):
+    """`end_val + (initial_val - end_val) * (1 - step/total_iters)^power`, then `end_val`."""
+
+    initial_val: float
+    end_val: float
+    total_iters: int
+    power: float = 1.0
+
+    def __call__(self, step: int) -> float:
+        if step >= self.total_iters:
+            return self.end_val
+        return _line(self.end_val, self.initial_val, (1 - step / self.total_iters) ** self.power)
+
+
+@dataclass(frozen=True)
+class CosineDecay(Curve):
+    """Half a cosine wave to `end_val`, which it then keeps."""
+
+    initial_val: float
+    end_val: float
+    total_iters: int
+
+    def __call__(self, step: int) -> float:
+        return _cosine(self.initial_val, self.end_val, _progress(step, self.total_iters))
+
+
+@dataclass(frozen=True)
+class CosineAnnealing(Curve):
+    """A cosine wave that reaches `eta_min` at `T_max`, and then rises again."""
+
+    initial_val: float
+    T_max: int
+    eta_min: float = 0.0
+
+    _divisors = ("T_max",)
+
+    def __call__(self, step: int) -> float:
+        return _cosine(self.initial_val, self.eta_min, step / self.T_max)
+
+
+@dataclass(frozen=True)
+class CosineAnnealingWarmRestarts(Curve):
+    """Half a cosine wave, then `initial_val` and `eta_min` in turn, for `T_0` steps each.
+
+    That is what Cerebras computes. For restarts that anneal, use torch's scheduler of this name.
+    """
+
+    initial_val: float
+    T_0: int
+    T_mult: Literal[1] = 1
+    eta_min: float = 0.0
+
+    _divisors = ("T_0",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.T_mult != 1:
+            raise ValueError(f"T_mult must be 1, as on Cerebras, got {self.T_mult}")
+        warnings.warn(
+            "CosineAnnealingWarmRestarts follows Cerebras, where only the first period anneals. "
+            "Later ones hold the initial value and eta_min in turn.",
+            stacklevel=3,
+        )
+
+    def __call__(self, step: int) -> float:
+        period = step // self.T_0
+        return _cosine(self.initial_val, self.eta_min, period - 1 if period else step / self.T_0)
+
+
+@dataclass(frozen=True)
+class Exponential(Curve):
+    """`initial_val * decay_rate^(step/total_iters)`. `staircase` rounds the exponent down."""
+
+    initial_val: float
+    total_iters: int
+    decay_rate: float
+    staircase: bool = False
+
+    _divisors = ("total_iters",)
+
+    def __call__(self, step: int) -> float:
+        periods = step // self.total_iters if self.staircase else step / self.total_iters
+        return self.initial_val * self.decay_rate**periods
+
+
+@dataclass(frozen=True)
+class InverseExponentialTimeDecay(Curve):
+    """`initial_val / (1 + decay_rate * x)`, with `x = step^step_exponent / total_iters`.
+
+    `staircase` rounds `x` down.
+    """
+
+    initial_val: float
+    step_exponent: float
+    total_iters: int
+    decay_rate: float
+    staircase: bool = False
+
+    _divisors = ("total_iters",)
+
+    def __call__(self, step: int) -> float:
+        time = step**self.step_exponent
+        periods = time // self.total_iters if self.staircase else time / self.total_iters
+        return self.initial_val / (1 + self.decay_rate * periods)
+
+
+@dataclass(frozen=True)
+class InverseSquareRootDecay(Curve):
+    """`initial_val * scale / sqrt(max(step, warmup_steps))`."""
+
+    initial_val: float = 1.0
+    scale: float = 1.0
+    warmup_steps: int = 1
+
+    _divisors = ("warmup_steps",)
+
+    def __call__(self, step: int) -> float:
+        return self.initial_val * self.scale / math.sqrt(max(step, self.warmup_steps))
+
+
+@dataclass(frozen=True)
+class Step(Curve):
+    """`initial_val`, multiplied by `gamma` every `step_size` steps."""
+
+    initial_val: float
+    step_size: int
+    gamma: float
+
+    _divisors = ("step_size",)
+
+    def __call__(self, step: int) -> float:
+        return self.initial_val * self.gamma ** (step // self.step_size)
+
+
+@dataclass(frozen=True)
+class MultiStep(Curve):
+    """`initial_val`, multiplied by `gamma` at each milestone."""
+
+    initial_val: float
+    gamma: float
+    milestones: Sequence[int]
+
+    def __call__(self, step: int) -> float:
+        return self.initial_val * self.gamma ** sum(step >= at for at in self.milestones)
+
+
+@dataclass(frozen=True)
+class Multiplicative(Curve):
+    """`initial_val * coefficient^step`."""
+
+    initial_val: float
+    coefficient: float
+
+    def __call__(self, step: int) -> float:
+        return self.initial_val * self.coefficient**step
+
+
+@dataclass(frozen=True)
+class Lambda(Curve):
+    """`initial_val^2 * step/30 * 0.95^step`: the fixed curve that Cerebras has under this name.
+
+    For a curve of your own, give `Scheduler` any function of the step.
+    """
+
+    initial_val: float
+
+    def __call__(self, step: int) -> float:
+        return self.initial_val**2 * step / 30 * 0.95**step
+
+
+@dataclass(frozen=True)
+class PiecewiseConstant(Curve):
+    """Each of `vals` in turn, changing at the milestones."""
+
+    vals: Sequence[float]
+    milestones: Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_milestones(self.milestones, len(self.vals))
+
+    def __call__(self, step: int) -> float:
+        return self.vals[bisect_right(self.milestones, step)]
+
+
+@dataclass(frozen=True)
+class Cyclic(Curve):
+    """Triangles from `base_val` up to `max_val` (Smith, arXiv 1506.01186).
+
+    Their height halves each cycle under "triangular2", and shrinks by `gamma` each step under
+    "exp_range".
+    """
+
+    base_val: float
+    max_val: float
+    step_size_up: int = 2000
+    step_size_down: int | None = None
+    mode: Literal["triangular", "triangular2", "exp_range"] = "triangular"
+    gamma: float = 1.0
+
+    _divisors = ("step_size_up",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mode not in ("triangular", "triangular2", "exp_range"):
+            raise ValueError(f"mode must be triangular, triangular2 or exp_range, got {self.mode}")
+
+    def __call__(self, step: int) -> float:
+        up = self.step_size_up
+        down = up if self.step_size_down is None else self.step_size_down
+        cycle, position = divmod(step, up + down)
+        height = position / up if position <= up else 1 - (position - up) / down
+        if self.mode == "triangular2":
+            height *= 0.5**cycle
+        elif self.mode == "exp_range":
+            height *= self.gamma**step
+        return _line(self.base_val, self.max_val, height)
+
+
+@dataclass(frozen=True)
+class OneCycle(Curve):
+    """Up to `max_val`, then down to `initial_val / final_div_factor` (arXiv 1708.07120).
+
+    `three_phase` passes through `initial_val` on the way down. Past `total_steps` the last phase
+    carries on, but never below 0.
+    """
+
+    initial_val: float
+    max_val: float
+    total_steps: int = 1000
+    pct_start: float = 0.3
+    final_div_factor: float = 1e4
+    three_phase: bool = False
+    anneal_strategy: Literal["cos", "linear"] = "cos"
+
+    _divisors = ("total_steps", "final_div_factor")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.anneal_strategy not in ("cos", "linear"):
+            raise ValueError(f"anneal_strategy must be cos or linear, got {self.anneal_strategy}")
+        if self.pct_start > 1:
+            raise ValueError(f"pct_start must be at most 1, got {self.pct_start}")
+
+    def __call__(self, step: int) -> float:
+        peak = self.pct_start * self.total_steps - 1
+        corners = [(0.0, self.initial_val), (peak, self.max_val)]
+        if self.three_phase:
+            corners.append((2 * peak, self.initial_val))
+        corners.append((self.total_steps - 1, self.initial_val / self.final_div_factor))
+
+        phase = sum(step > at for at, _ in corners[1:-1])
+        (start, start_val), (end, end_val) = corners[phase : phase + 2]
+        progress = (step - start) / (end - start) if end != start else 1.0
+        shape = _cosine if self.anneal_strategy == "cos" else _line
+        return max(0.0, shape(start_val, end_val, progress))
+
+
+@dataclass(frozen=True)
+class Sequential(Curve):
+    """One curve after another, each from its own step 0.
+
+    Without `milestones`, each curve but the last runs for its `total_iters`.
+    """
+
+    curves: Sequence[Curve]
+    milestones: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.curves:
+            raise ValueError("a sequence needs at least one curve")
+        if not self.milestones:
+            lengths = []
+            for curve in self.curves[:-1]:
+                if (length := getattr(curve, "total_iters", None)) is None:
+                    raise ValueError(f"{curve} has no total_iters, so milestones are needed")
+                lengths.append(length)
+            object.__setattr__(self, "milestones", tuple(accumulate(lengths)))
+        _check_milestones(self.milestones, len(self.curves))
+
+    def __call__(self, step: int) -> float:
+        piece = bisect_right(self.milestones, step)
+        return self.curves[piece](step - self.milestones[piece - 1] if piece else step)
+
+
+@dataclass(frozen=True)
+class Chained(Curve):
+    """The first curve, times each of the others divided by its `initial_val`."""
+
+    curves: Sequence[Curve]
+
+    def __post_init__(self) -> None:
+        if not self.curves:
+            raise ValueError("a chain needs at least one curve")
+        for curve in self.curves[1:]:
+            if not getattr(curve, "initial_val", 0):
+                raise ValueError(f"a chain divides by the initial value, and {curve} has none or 0")
+
+    def __call__(self, step: int) -> float:
+        first, *others = self.curves
+        return first(step) * math.prod(curve(step) / vars(curve)["initial_val"] for curve in others)
+
+
+@dataclass(frozen=True)
+class ScalePerParam(Curve):
+    """Has `Scheduler` multiply `curve` by each group's "adjust_learning_rate", as muP needs."""
+
+    curve: Curve
+
+    def __call__(self, step: int) -> float:
+        return self.curve(step)
