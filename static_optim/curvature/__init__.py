@@ -1,0 +1,1 @@
+"""Kronecker-factored curvature, shared by K-FAC and Hadron."""
