@@ -2,21 +2,25 @@
 
 import inspect
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 
 from .findings import Location
+
+Reading = TypeVar("Reading")
 
 _VALIDATOR = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
-def _is_machinery(file: str) -> bool:
+def is_machinery(file: str) -> bool:
     """Whether a file belongs to Python, torch, a backend or the validator, not to an optimizer."""
     folders = file.split(os.sep)[:-1]
     if "site-packages" in folders or "dist-packages" in folders:
@@ -32,7 +36,7 @@ def _is_machinery(file: str) -> bool:
 def innermost(stack: Iterable[traceback.FrameSummary]) -> Location | None:
     """The deepest line of a stack, given outermost first, that is not machinery."""
     for frame in reversed(list(stack)):
-        if frame.lineno and not _is_machinery(frame.filename):
+        if frame.lineno and not is_machinery(frame.filename):
             return Location(frame.filename, frame.lineno)
     return None
 
@@ -43,13 +47,51 @@ def caller() -> Location | None:
     below_validator = False
     while frame is not None:
         file = frame.f_code.co_filename
-        if not _is_machinery(file):
+        if not is_machinery(file):
             return Location(file, frame.f_lineno)
         if below_validator and file.startswith(_VALIDATOR):
             break  # Anything further out called the validator, and is not to blame.
         below_validator = below_validator or not file.startswith(_VALIDATOR)
         frame = frame.f_back
     return None
+
+
+def changes(
+    sensor: Callable[[], Reading], run: Callable[[], object]
+) -> list[tuple[Location | None, Reading, Reading]]:
+    """Call `run` line by line, and list the lines that change the sensor, with both readings.
+
+    This is slow, so probes use it only to replay a run in which they have seen a fault.
+    """
+    found: list[tuple[Location | None, Reading, Reading]] = []
+    running: list[Location | None] = [None]  # The current line of each frame that is followed.
+    reading = sensor()
+
+    def read() -> None:
+        nonlocal reading
+        before, reading = reading, sensor()
+        if reading != before:
+            found.append((running[-1], before, reading))
+
+    def follow(frame: FrameType, event: str, _: Any) -> Any:
+        if is_machinery(frame.f_code.co_filename):
+            return None
+        read()
+        if event != "call":
+            running.pop()
+        if event != "return":
+            running.append(Location(frame.f_code.co_filename, frame.f_lineno))
+        return follow
+
+    debugger = sys.gettrace()
+    sys.settrace(follow)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # Follow backward hooks too.
+            run()
+    finally:
+        sys.settrace(debugger)
+    read()
+    return found
 
 
 def raised_at(error: BaseException) -> Location | None:

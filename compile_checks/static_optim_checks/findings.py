@@ -53,6 +53,8 @@ class Finding:
     location: Location
     message: str
     fix: str = ""
+    #: Where it showed. A fault that shows in "eager" counts against every backend.
+    backend: str = "eager"
 
     def __post_init__(self) -> None:
         if not self.fix:

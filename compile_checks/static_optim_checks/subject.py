@@ -44,7 +44,12 @@ class Subject:
         return _copy_to(self.workload.batch, device)
 
     def new_optimizer(self, model: nn.Module) -> Optimizer:
-        return self.factory(model if self.takes_model else model.parameters(), **self.arguments)
+        target = model if self.takes_model else list(model.parameters())
+        # Copied, since a schedule changes a tensor `lr` in place.
+        optimizer = self.factory(target, **_copy_to(self.arguments, "cpu"))
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"It returned a {type(optimizer).__name__}, not an optimizer.")
+        return optimizer
 
     def lr_factor(self, step: int) -> float:
         """The schedule, for steps counted from 0: up from zero, then down, never twice the same."""
@@ -69,6 +74,36 @@ class Subject:
         summary = str(error).strip().partition("\n")[0]
         location = blame.raised_at(error) or self.location
         return Finding(Kind.ERROR, location, f"{type(error).__name__}: {summary}")
+
+
+class Training:
+    """A fresh model and optimizer on one device. A probe may swap `loss` and `step` for its own."""
+
+    def __init__(self, subject: Subject, device: Device = "cpu") -> None:
+        self.subject = subject
+        self.model = subject.new_model(device)
+        self.batch = subject.new_batch(device)
+        self.optimizer = subject.new_optimizer(self.model)
+        self.loss = subject.workload.loss
+        self.step: Callable[..., Any] = self.optimizer.step
+        closure = inspect.signature(self.step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+
+    def iterate(self, step: int) -> None:
+        """One pass of the training loop."""
+        self.subject.schedule(self.optimizer, step)
+        if self._needs_closure:
+            self.step(self._differentiate)
+        else:
+            self._differentiate()
+            self.step()
+
+    def _differentiate(self) -> Tensor:
+        self.optimizer.zero_grad()
+        with torch.enable_grad():
+            loss = self.loss(self.model, self.batch)
+            loss.backward()
+        return loss
 
 
 @dataclass

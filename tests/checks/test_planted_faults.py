@@ -1,0 +1,111 @@
+"""The compile backend catches a fault of each kind on the right line, and blames no other."""
+
+import pytest
+import torch
+
+from static_optim_checks import Kind, check
+from tests.checks import planted
+from tests.checks.planted import found_lines, planted_line
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*builtin")
+
+
+def test_a_static_optimizer_passes():
+    report = check(planted.Static)
+    assert report.ok
+    assert report.compiles == {"compile": 1}
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        planted.ReplacedState,
+        planted.Branch,
+        planted.HostRead,
+        planted.ListRead,
+        planted.DynamicShape,
+        planted.GraphBreak,
+        planted.PythonCounter,
+        planted.BackendDependent,
+        planted.Crash,
+    ],
+)
+def test_a_fault_is_the_only_finding(faulty):
+    report = check(faulty, steps=3)
+    assert found_lines(report) == [planted_line(faulty)]
+    assert not report.ok
+    assert report.findings[0].fix
+
+
+def test_lazy_state_is_found_with_the_recompile_that_it_causes():
+    report = check(planted.LazyState, steps=3)
+    assert found_lines(report)[0] == planted_line(planted.LazyState)
+    assert [finding.kind for finding in report.findings] == [Kind.LAZY_STATE, Kind.RECOMPILE]
+    assert "'total'" in report.findings[0].message
+
+
+def test_a_recompile_names_its_cause():
+    (finding,) = check(planted.PythonCounter, steps=3).findings
+    assert "clock.calls == 0" in finding.message
+
+
+def test_one_fault_does_not_hide_the_next():
+    class Several(planted.Static):
+        def direction(self, grad, state):
+            print(end="")
+            if grad.sum() > 0:
+                grad = grad * grad.norm().item()
+            return grad * grad.nonzero().sum()
+
+    kinds = {finding.kind for finding in check(Several, steps=3, arguments={"lr": 1e-6}).findings}
+    assert kinds >= {Kind.GRAPH_BREAK, Kind.BRANCH, Kind.HOST_READ, Kind.DYNAMIC_SHAPE}
+
+
+def test_a_schedule_that_the_graph_ignores_is_a_mismatch():
+    class FrozenRate(planted.Static):
+        def update(self, param, state, lr):
+            super().update(param, state, 0.0 if torch.compiler.is_compiling() else lr)
+
+    assert [finding.kind for finding in check(FrozenRate, steps=3).findings] == [Kind.MISMATCH]
+
+
+def test_nan_on_the_backend_alone_is_a_mismatch():
+    class CompiledNan(planted.Static):
+        def direction(self, grad, state):
+            return grad * torch.nan if torch.compiler.is_compiling() else grad
+
+    assert [finding.kind for finding in check(CompiledNan, steps=3).findings] == [Kind.MISMATCH]
+
+
+def test_nan_everywhere_is_not_a_match():
+    class Nan(planted.Static):
+        def direction(self, grad, state):
+            return grad * torch.nan
+
+    (finding,) = check(Nan, steps=3).findings
+    assert "not finite" in finding.message
+
+
+def test_a_fault_in_a_forward_hook_is_found():
+    def hooked(model):
+        def hook(layer, inputs, output):
+            return output / output.norm().item()
+
+        model[0].register_forward_hook(hook)
+        return planted.Static(model.parameters())
+
+    (finding,) = check(hooked, steps=3).findings
+    assert finding.kind == Kind.HOST_READ
+    assert finding.location.line == hooked.__code__.co_firstlineno + 2
+
+
+def test_a_step_that_dynamo_never_compiles_does_not_pass(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    assert [finding.kind for finding in check(planted.Static).findings] == [Kind.GRAPH_BREAK]
+
+
+def test_torch_adamw_is_not_static():
+    report = check(torch.optim.AdamW, steps=3)
+    assert {f.kind for f in report.findings} == {Kind.LAZY_STATE, Kind.GRAPH_BREAK, Kind.RECOMPILE}
+    assert all("optim" in finding.location.file for finding in report.findings)
+    assert "['lr'] == 0.0" in report.findings[-1].message
