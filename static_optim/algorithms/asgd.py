@@ -1,0 +1,79 @@
+"""Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from static_optim.authoring import (
+    NON_NEGATIVE,
+    Group,
+    Hyperparameters,
+    Optimizer,
+    Options,
+    ParamsT,
+    State,
+    Tensors,
+    Unpack,
+    Update,
+)
+
+
+class ASGD(Optimizer):
+    """`torch.optim.ASGD`: SGD with a decaying rate, and the mean `ax` of its iterates after `t0`.
+
+        p   = p (1 - lambd eta) - eta (g + weight_decay p)
+        ax  = ax + mu (p - ax)
+        eta = lr / (1 + lambd lr t)^alpha        mu = 1 / max(1, t - t0)
+
+    `eta` and `mu` lag by a step, as in torch. Evaluate inside `with optimizer.averaged():`.
+    """
+
+    ranges = dict.fromkeys(("lr", "lambd", "alpha", "t0", "weight_decay"), NON_NEGATIVE)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = dict(lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay)
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return {"ax": State(), "eta": State(group["lr"], shape=()), "mu": State(1.0, shape=())}
+
+    @staticmethod
+    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        lr, lambd, t = hp["lr"], hp["lambd"], hp["t"]
+        # torch makes its state on the first step, and so starts from the rate scheduled by then.
+        eta = torch.where(state["step"] == 1, lr, state["eta"])
+        mu, average = state["mu"], state["ax"]
+        param = param * (1 - lambd * eta) - eta * (grad + hp["weight_decay"] * param)
+        return param, {
+            "ax": torch.where(mu == 1, param, average + (param - average) * mu),
+            "eta": lr / (1 + lambd * lr * t) ** hp["alpha"],
+            "mu": 1 / (t - hp["t0"]).clamp(min=1),
+        }
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the averages in place of the weights, and restore the weights afterwards."""
+        slots = self._gather()[0].slots
+        weights = [slot.param.detach().clone() for slot in slots]
+        try:
+            with torch.no_grad():
+                for slot in slots:
+                    has_average = slot.state["step"].reshape(()) > 0
+                    slot.param.copy_(torch.where(has_average, slot.state["ax"], slot.param))
+            yield
+        finally:
+            with torch.no_grad():
+                for slot, weight in zip(slots, weights, strict=True):
+                    slot.param.copy_(weight)

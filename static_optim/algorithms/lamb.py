@@ -1,0 +1,91 @@
+"""LAMB (You et al., arXiv 1904.00962)."""
+
+import torch
+from torch import Tensor
+
+from static_optim.algorithms.adam import moments
+from static_optim.authoring import (
+    DECAY_RATE,
+    NON_NEGATIVE,
+    Group,
+    Hyperparameters,
+    Optimizer,
+    Options,
+    ParamsT,
+    State,
+    Tensors,
+    Unpack,
+    Update,
+)
+
+
+class Lamb(Optimizer):
+    """Adam with each tensor's step scaled to its norm, in the form of DeepSpeed's FusedLamb.
+
+        u = m / (sqrt(v) + eps) + weight_decay p
+        r = clamp(|p| / |u|, min_coeff, max_coeff), or 1 if either norm is 0
+        p = p - lr r u sqrt(1 - b2^t) / (1 - b1^t)
+
+    `state[p]["trust_ratio"]` holds the last `r`.
+    """
+
+    ranges = {
+        "lr": NON_NEGATIVE,
+        "betas": (DECAY_RATE, DECAY_RATE),
+        "eps": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "max_coeff": NON_NEGATIVE,
+        "min_coeff": NON_NEGATIVE,
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        bias_correction: bool = True,
+        eps_inside_sqrt: bool = False,
+        max_coeff: float = 10.0,
+        min_coeff: float = 0.01,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            bias_correction=bias_correction,
+            eps_inside_sqrt=eps_inside_sqrt,
+            max_coeff=max_coeff,
+            min_coeff=min_coeff,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def check_group(group: Group) -> None:
+        if group["min_coeff"] > group["max_coeff"]:
+            raise ValueError("min_coeff must not exceed max_coeff")
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return {"exp_avg": State(), "exp_avg_sq": State(), "trust_ratio": State(1.0, shape=())}
+
+    @staticmethod
+    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        mean, square = moments(grad, state, hp)
+        scale = (square + hp["eps"]).sqrt() if hp["eps_inside_sqrt"] else square.sqrt() + hp["eps"]
+        update = mean / scale + hp["weight_decay"] * param
+
+        param_norm, update_norm = (param * param).sum().sqrt(), (update * update).sum().sqrt()
+        degenerate = (param_norm == 0) | (update_norm == 0)
+        ratio = param_norm / torch.where(degenerate, 1.0, update_norm)
+        ratio = torch.where(degenerate, 1.0, ratio.clamp(hp["min_coeff"], hp["max_coeff"]))
+
+        step_size = hp["lr"] * ratio
+        if hp["bias_correction"]:
+            (beta1, beta2), t = hp["betas"], hp["t"]
+            step_size = step_size * (1 - beta2**t).sqrt() / (1 - beta1**t)
+        new = {"exp_avg": mean, "exp_avg_sq": square, "trust_ratio": ratio}
+        return param - step_size * update, new

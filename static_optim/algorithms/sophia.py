@@ -1,0 +1,168 @@
+"""Sophia with the Gauss-Newton-Bartlett estimate (Liu et al., arXiv 2305.14342)."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
+
+from static_optim import torch_private
+from static_optim.authoring import (
+    DECAY_RATE,
+    NON_NEGATIVE,
+    POSITIVE,
+    Group,
+    Hyperparameters,
+    Optimizer,
+    Options,
+    ParamsT,
+    State,
+    Tensors,
+    Unpack,
+    Update,
+)
+from static_optim.engine.plan import Plan
+from static_optim.engine.side_stream import SideStream
+from static_optim.engine.slots import Control, Gradients
+from static_optim.ranges import check_count
+
+
+def _estimate(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    beta2 = hp["betas"][1]
+    return param, {"hessian": beta2 * state["hessian"] + (1 - beta2) * grad * grad}
+
+
+class SophiaG(Optimizer):
+    """Momentum divided by an estimate of the Hessian's diagonal, and clipped element by element.
+
+        m = b1 m + (1 - b1) g
+        p = p (1 - lr weight_decay) - lr sign(m) min(|m| / max(rho bs h, eps), 1)
+
+    Every few steps, run `sampled_label_loss(logits).backward()` and then `update_hessian()`;
+    `bs` is the number of tokens in that loss. A trainer with one backward pass can set
+    `hessian_interval=k` instead. Steps 1, k + 1, ... then update `h` from their own gradient,
+    which gives the empirical Fisher rather than the paper's estimate.
+    """
+
+    ranges = {
+        "lr": NON_NEGATIVE,
+        "betas": (DECAY_RATE, DECAY_RATE),
+        "rho": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "bs": POSITIVE,
+        "eps": POSITIVE,
+    }
+
+    _may_lack_hessian = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.965, 0.99),
+        rho: float = 0.04,
+        weight_decay: float = 0.1,
+        *,
+        bs: float,
+        eps: float = 1e-15,
+        hessian_interval: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            rho=rho,
+            weight_decay=weight_decay,
+            bs=bs,
+            eps=eps,
+            hessian_interval=hessian_interval,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def check_group(group: Group) -> None:
+        if group["hessian_interval"] is not None:
+            check_count("hessian_interval", group["hessian_interval"])
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return {"exp_avg": State(), "hessian": State()}
+
+    @staticmethod
+    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        beta1, hessian = hp["betas"][0], state["hessian"]
+        if hp["hessian_interval"] is not None:
+            due = (state["step"] - 1) % hp["hessian_interval"] == 0
+            hessian = torch.where(due, _estimate(param, grad, state, hp)[1]["hessian"], hessian)
+        mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+        curvature = torch.maximum(hp["rho"] * hp["bs"] * hessian, hp["eps"])
+        direction = (mean / curvature).clamp(-1, 1)
+        param = param * (1 - hp["lr"] * hp["weight_decay"]) - hp["lr"] * direction
+        return param, {"exp_avg": mean, "hessian": hessian}
+
+    @staticmethod
+    def sampled_label_loss(logits: Tensor) -> Tensor:
+        """The mean cross-entropy against labels drawn from `logits`, whose last axis is classes."""
+        logits = logits.reshape(-1, logits.shape[-1]).float()
+        gumbel = -(-torch.rand_like(logits).log()).log()
+        return F.cross_entropy(logits, (logits.detach() + gumbel).argmax(dim=-1))
+
+    def update_hessian(self, grad_scaler: "torch.amp.GradScaler | None" = None) -> None:
+        """`h = b2 h + (1 - b2) g^2` for each parameter that has a gradient.
+
+        Pass `grad_scaler` if the loss was scaled. With it, or with `skip_nonfinite`, an estimate
+        that has overflowed is dropped.
+        """
+        self._update_hessian(grad_scaler, overlap=False)
+
+    def schedule_hessian_update(self, grad_scaler: "torch.amp.GradScaler | None" = None) -> None:
+        """`update_hessian`, overlapping later work in eager CUDA.
+
+        The gradients may be set to None at once. Any other write to them must follow a call of
+        this optimizer, such as `zero_grad(set_to_none=False)`, which waits for the update.
+        """
+        self._update_hessian(grad_scaler, overlap=not is_dynamo_compiling())
+
+    def _update_hessian(self, grad_scaler: "torch.amp.GradScaler | None", overlap: bool) -> None:
+        self._on_host("_note_hessian")
+        plan, gradients = self._gather()
+        with torch.no_grad():
+            unscale = skip = None
+            if grad_scaler is not None:
+                unscale = 1 / grad_scaler.scale(torch.ones_like(self.grad_norm)).reshape(())
+            if grad_scaler is not None or self.options.skip_nonfinite:
+                squares = plan.sum_of_squares(gradients, unscale)
+                skip = None if squares is None else ~squares.isfinite()
+            control = Control(unscale, skip, unscale)
+            if overlap and SideStream.can_serve(plan.params):
+                self._side_stream = SideStream(self.global_step.device)
+                self._side_stream.start(plan.apply, gradients, control, _estimate)
+            else:
+                plan.apply(gradients, control, _estimate)
+
+    # Without an estimate Sophia is sign-momentum, and nothing else would show it.
+
+    def _update(self, plan: Plan, gradients: Gradients, control: Control) -> None:
+        self._on_host("_warn_without_hessian")
+        super()._update(plan, gradients, control)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._note_hessian()  # the run that saved it has had its warning
+
+    def _on_host(self, method: str) -> None:
+        torch_private.call_while_tracing(self._token, method)
+
+    def _note_hessian(self) -> None:
+        self._may_lack_hessian = False
+
+    def _warn_without_hessian(self) -> None:
+        if self._may_lack_hessian and any(g["hessian_interval"] is None for g in self._groups):
+            warnings.warn(
+                "SophiaG has no Hessian estimate yet, so this step is sign-momentum. Call "
+                "update_hessian() before the first step and every few after, or set hessian_interval.",
+                stacklevel=5,
+            )
+        self._may_lack_hessian = False

@@ -1,0 +1,158 @@
+"""The checkpoint format: torch's, with a stamp in each group.
+
+The stamp is in the groups because torch.distributed.checkpoint drops other top-level keys.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from static_optim.engine.binding import named_params
+from static_optim.groups import checked_settings
+from static_optim.state import RESIDUAL, STEP, State, assign, check_shapes, conform
+
+if TYPE_CHECKING:
+    from static_optim.optimizer import Optimizer
+
+FORMAT_VERSION = 1
+COUNTERS = ("global_step", "skipped_steps")
+STAMP = ("saved_by", "format_version", "stateless", *COUNTERS)
+
+
+def stamp(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
+    """Make torch's packed state plain, and say who saved it."""
+    state_dict["state"] = {
+        key: {name: _plain(value) for name, value in held.items()}
+        for key, held in state_dict["state"].items()
+        if held
+    }
+    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
+        saved["saved_by"] = optimizer._algorithm_of(group).checkpoint_name()
+        saved["format_version"] = FORMAT_VERSION
+        # Tells a frozen parameter from one whose state has been lost.
+        saved["stateless"] = [
+            index for index, key in enumerate(saved["params"]) if key not in state_dict["state"]
+        ]
+        saved.update({name: _plain(getattr(optimizer, name)) for name in COUNTERS})
+
+
+def _plain(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value  # sheds the compiler's marks
+
+
+@dataclass
+class Checkpoint:
+    """A state dict that has been found to fit an optimizer."""
+
+    settings: list[dict[str, Any]]
+    state: list[tuple[Tensor, dict[str, State], dict[str, Any]]]
+    counters: dict[str, Any]
+
+    def copy_into(self, optimizer: "Optimizer") -> None:
+        """Existing tensors are kept, so compiled and captured graphs stay valid."""
+        for group, settings in zip(optimizer.param_groups, self.settings, strict=True):
+            group.update(settings)
+        for param, specs, saved in self.state:
+            held = optimizer.state[param]
+            if not (saved or held):
+                continue
+            conform(held, specs, param)
+            for name, spec in specs.items():
+                assign(held[name], saved.get(name, spec.initial))
+            for name in saved.keys() - specs.keys() - {RESIDUAL}:
+                value = saved[name]
+                held[name] = (
+                    value.to(param.device, copy=True) if isinstance(value, Tensor) else value
+                )
+        for name, value in self.counters.items():
+            assign(getattr(optimizer, name), value)
+
+
+def read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> Checkpoint:
+    """Check all of `state_dict` against the optimizer, and change neither."""
+    for key, kind in (("state", Mapping), ("param_groups", list | tuple)):
+        if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get(key), kind):
+            raise ValueError(f"it has no {key!r}, so it is cut short or not an optimizer's")
+    saved_groups, groups = state_dict["param_groups"], optimizer.param_groups
+    if len(saved_groups) != len(groups):
+        raise ValueError(f"it has {len(saved_groups)} groups and the optimizer has {len(groups)}")
+
+    checkpoint = Checkpoint([], [], {})
+    for index, saved_group in enumerate(saved_groups):
+        _read_group(optimizer, index, saved_group, state_dict["state"], checkpoint)
+
+    first = saved_groups[0]
+    if "saved_by" in first:
+        checkpoint.counters = {name: first[name] for name in COUNTERS}
+    else:
+        steps = [int(saved[STEP]) for _, _, saved in checkpoint.state if saved]
+        checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
+    return checkpoint
+
+
+def _read_group(
+    optimizer: "Optimizer",
+    index: int,
+    saved_group: Mapping[str, Any],
+    saved_state: Mapping[Any, Any],
+    checkpoint: Checkpoint,
+) -> None:
+    group = optimizer.param_groups[index]
+    algorithm = optimizer._algorithm_of(group)
+    keys = saved_group.get("params", ()) if isinstance(saved_group, Mapping) else ()
+    if not isinstance(saved_group, Mapping) or len(keys) != len(group["params"]):
+        raise ValueError(
+            f"its group {index} has {len(keys)} parameters "
+            f"and the optimizer's has {len(group['params'])}"
+        )
+    settings = {key: value for key, value in saved_group.items() if key not in ("params", *STAMP)}
+    states = [
+        {name: value for name, value in saved_state.get(key, {}).items() if value is not None}
+        for key in keys
+    ]
+    ours = "saved_by" in saved_group
+    if ours:
+        _check_stamp(saved_group, algorithm.checkpoint_name())
+    else:
+        settings.setdefault("maximize", False)
+        algorithm.adopt(settings, states)
+    fault = "it is cut short" if ours else f"it is not a checkpoint of {algorithm.__name__}"
+    if missing := sorted(optimizer._defaults_of(group).keys() - settings.keys()):
+        raise ValueError(f"group {index} lacks {missing}: {fault}")
+    merged = {**group, **settings}
+    checked_settings(algorithm, merged, f"group {index}")
+
+    for position, (name, param) in enumerate(named_params(group, index)):
+        saved = states[position]
+        algorithm.check_param(param, merged)
+        specs = optimizer._state_of(param, merged)
+        expected = ours and param.requires_grad and position not in saved_group["stateless"]
+        if (saved or expected) and (missing := sorted(specs.keys() - saved.keys() - {RESIDUAL})):
+            raise ValueError(f"{name} lacks state {missing}: {fault}")
+        if not ours and (unknown := sorted(saved.keys() - specs.keys() - {RESIDUAL})):
+            raise ValueError(f"{name} has unknown state {unknown}: {fault}")
+        if not param.is_meta and any(getattr(value, "is_meta", False) for value in saved.values()):
+            raise ValueError(f"the state of {name} is on the meta device and holds no values")
+        if param.is_meta and any(not getattr(value, "is_meta", True) for value in saved.values()):
+            raise ValueError(f"{name} is on the meta device: materialise the model first")
+        check_shapes(saved, specs, param, name)
+        checkpoint.state.append((param, specs, saved))
+    checkpoint.settings.append(settings)
+
+
+def _check_stamp(saved_group: Mapping[str, Any], algorithm: str) -> None:
+    version = saved_group.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, newer than {FORMAT_VERSION}: upgrade static_optim"
+        )
+    if saved_group["saved_by"] != algorithm:
+        raise ValueError(f"it was saved by {saved_group['saved_by']}, not {algorithm}")
+    if missing := [key for key in STAMP if key not in saved_group]:
+        raise ValueError(f"a group lacks {missing}: it is cut short")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it has an unknown format version, {version!r}")
+    counters = dict.fromkeys(COUNTERS, State(shape=()))
+    check_shapes(saved_group, counters, Tensor(), "the optimizer")

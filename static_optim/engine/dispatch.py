@@ -1,0 +1,115 @@
+"""The one place where a backend is chosen."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from static_optim.engine.plain import PlainRunner, SlicedRunner
+from static_optim.engine.slots import Gradients, Rule, Runner, Slot, Unsupported
+from static_optim.options import Backend
+
+
+class Path(NamedTuple):
+    """How one parameter is updated outside a compiler, and why."""
+
+    parameter: str
+    backend: str  # "triton" or "plain"
+    reason: str
+
+
+class Choice(NamedTuple):
+    """Slots with equal choices share a runner."""
+
+    runner: Callable[[list[Slot], Rule | None], Runner]
+    key: Hashable = None
+
+
+@dataclass
+class Batch:
+    runner: Runner
+    indices: list[int] | None  # of its slots among the plan's, or None for all of them
+
+    def share(self, gradients: Gradients) -> Gradients:
+        if self.indices is None:
+            return gradients
+        tensors = gradients.tensors
+        return Gradients([tensors[index] for index in self.indices], gradients.regular)
+
+
+def traced_batches(slots: list[Slot], rule: Rule | None) -> list[Batch]:
+    """What a compiler sees: torch operators and nothing else."""
+    return [Batch(PlainRunner(slots, rule), None)]
+
+
+def eager_batches(slots: list[Slot], rule: Rule | None, backend: Backend) -> list[Batch]:
+    members: dict[Choice, list[int]] = {}
+    for index, slot in enumerate(slots):
+        members.setdefault(choose(slot, rule, backend)[0], []).append(index)
+    return [
+        Batch(
+            choice.runner([slots[i] for i in indices], rule), indices if len(members) > 1 else None
+        )
+        for choice, indices in members.items()
+    ]
+
+
+def choose(slot: Slot, rule: Rule | None, backend: Backend) -> tuple[Choice, Path]:
+    try:
+        choice, kernel = _choose_kernel(slot, rule, backend)
+    except Unsupported as obstacle:
+        if backend == "triton":
+            raise ValueError(f'backend="triton" cannot update {slot.name}: {obstacle}') from None
+        sliced = is_ordinary(slot.param) and SlicedRunner.accepts(slot, rule)
+        choice = Choice(SlicedRunner if sliced else PlainRunner)
+        return choice, Path(slot.name, "plain", str(obstacle))
+    return choice, Path(slot.name, "triton", kernel)
+
+
+def _choose_kernel(slot: Slot, rule: Rule | None, backend: Backend) -> tuple[Choice, str]:
+    if backend == "plain":
+        raise Unsupported('backend="plain" was asked for')
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if slot.param.device.type != ("cpu" if interpreted else "cuda"):
+        raise Unsupported(f"it is on {slot.param.device}")
+    if not is_ordinary(slot.param):
+        raise Unsupported(f"it is a {type(slot.param).__name__}")
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported("triton is not installed")
+    from static_optim_backends import cuda
+
+    return cuda.choose(slot, rule)
+
+
+def place(slots: list[Slot], counters: list[Tensor]) -> None:
+    """Tell a platform that spreads tensors over devices where new ones belong."""
+    if _on_xla(slots):
+        from static_optim_backends import xla
+
+        xla.replicate([*counters, *{slot.mirror.vector for slot in slots}])
+        for slot in slots:
+            xla.shard_like(slot.param, slot.state.values())
+
+
+def step_context(slots: list[Slot]) -> AbstractContextManager[Any]:
+    """What the platform wants around a step."""
+    if torch.compiler.is_dynamo_compiling() or not _on_xla(slots):
+        return nullcontext()
+    from static_optim_backends import xla
+
+    place(slots, [])  # parameters may have been sharded since
+    return xla.Float32Products()
+
+
+def _on_xla(slots: list[Slot]) -> bool:
+    return bool(slots) and slots[0].param.is_xla
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is simply memory at an address."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.device.type in ("cpu", "cuda")

@@ -1,0 +1,96 @@
+"""Everything about a step that is the same from one step to the next."""
+
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from static_optim import torch_private
+from static_optim.engine.dispatch import Batch, eager_batches, is_ordinary, traced_batches
+from static_optim.engine.plain import total
+from static_optim.engine.slots import Control, Gradients, Rule, Slot
+from static_optim.groups import ParamGroup
+from static_optim.options import Backend
+
+
+class Plan:
+    """The slots, the runners that serve them, and cheap tests that both are still right."""
+
+    def __init__(
+        self, groups: list[ParamGroup], slots: list[Slot], frozen: list[Tensor], backend: Backend
+    ) -> None:
+        self.slots, self.frozen, self.backend = slots, frozen, backend
+        self.groups = list(groups)
+        self.twins = [group.twin for group in groups]
+        self.mirrors = [next(iter(group.mirrors.values())) for group in groups]
+        self.members = [param for group in groups for param in group["params"]]
+        self.params = [slot.param for slot in slots]
+        self._eager: dict[Rule | None, list[Batch]] = {}
+
+        self._descriptions = [_describe(param) for param in self.params]
+        self._ordinary = all(map(is_ordinary, self.params))
+        if self._ordinary:
+            state = [tensor for slot in slots for tensor in slot.state.values()]
+            self._unmoved = torch_private.address_check(self.params + state)
+            self._regular = torch_private.layout_check([p.detach() for p in self.params])
+
+    def gradients(self, groups: list[dict[str, Any]]) -> Gradients | None:
+        """This step's gradients, or None if the optimizer has changed and needs a new plan."""
+        if not (_identical(groups, self.groups) and _identical(_members(groups), self.members)):
+            return None
+        if any(param.grad is not None for param in self.frozen):
+            return None
+        tensors = [param.grad for param in self.params]
+        if self._ordinary and self._regular(*tensors):
+            return Gradients(tensors, regular=True) if self._unmoved() else None
+        if list(map(_describe, self.params)) != self._descriptions:
+            return None
+        return None if self._ordinary and not self._unmoved() else self._dense(tensors)
+
+    def traced_gradients(self) -> Gradients:
+        """The same for Dynamo, whose guards on what is read here stand in for the tests."""
+        listed = [param for twin in self.twins for param in twin["params"]]
+        for param, member in zip(listed, self.members):  # noqa: B905 (old Dynamo refuses)
+            assert param is member
+        for param in self.frozen:
+            assert param.grad is None
+        return self._dense([slot.param.grad for slot in self.slots])
+
+    def _dense(self, tensors: list[Tensor | None]) -> Gradients:
+        for index, grad in enumerate(tensors):
+            if grad is not None and grad.layout != torch.strided:
+                raise ValueError(
+                    f"{self.slots[index].name} has a sparse gradient, whose shape is not static: "
+                    "build its layer with sparse=False"
+                )
+        return Gradients(tensors, False)
+
+    def batches(self, rule: Rule | None = None) -> list[Batch]:
+        if torch.compiler.is_dynamo_compiling() or torch_private.is_intercepted():
+            return traced_batches(self.slots, rule)
+        if rule not in self._eager:
+            self._eager[rule] = eager_batches(self.slots, rule, self.backend)
+        return self._eager[rule]
+
+    def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
+        sums = [b.runner.sum_of_squares(b.share(gradients), multiplier) for b in self.batches()]
+        return total([term for term in sums if term is not None])
+
+    def apply(self, gradients: Gradients, control: Control, rule: Rule | None = None) -> None:
+        """Take a step with each slot's own rule, or apply `rule` without counting a step."""
+        for batch in self.batches(rule):
+            batch.runner.run(batch.share(gradients), control)
+
+
+def _members(groups: list[dict[str, Any]]) -> list[Tensor]:
+    return list(chain.from_iterable(group["params"] for group in groups))
+
+
+def _identical(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
+
+
+def _describe(param: Tensor) -> tuple[Any, ...]:
+    return type(param), param.dtype, param.device, param.shape, param.stride()

@@ -1,0 +1,30 @@
+"""Work that overlaps the caller's on a second CUDA stream."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._operands: tuple[Any, ...] = ()
+
+    @staticmethod
+    def can_serve(params: list[Tensor]) -> bool:
+        one_gpu = len({param.device for param in params}) == 1 and params[0].is_cuda
+        return one_gpu and not torch.cuda.is_current_stream_capturing()
+
+    def start(self, work: Callable[..., None], *operands: Any) -> None:
+        """Run `work` after all that is queued so far, and keep its operands alive until `join`."""
+        self._operands = operands
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            work(*operands)
+
+    def join(self) -> None:
+        """Make the current stream, but not the host, wait for the work."""
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        self._operands = ()

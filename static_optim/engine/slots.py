@@ -1,0 +1,65 @@
+"""One parameter with everything that its update needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from static_optim.hyperparameters import Hyperparameters, Mirror
+
+Tensors = dict[str, Tensor]
+Update = tuple[Tensor, Tensors]  # the new parameter, and the state that changes
+Rule = Callable[[Tensor, Tensor, Tensors, Hyperparameters], Update]
+
+
+@dataclass(eq=False)
+class Slot:
+    """Plain containers only, because Dynamo reads it."""
+
+    name: str
+    param: Tensor
+    state: Tensors
+    scalars: tuple[str, ...]  # state that is one number
+    elementwise: tuple[str, ...]  # state that has the parameter's shape
+    mirror: Mirror
+    rule: Rule
+
+
+class Gradients(NamedTuple):
+    """One gradient, or None, for each slot."""
+
+    tensors: list[Tensor | None]
+    # All are present, with their parameters' dtypes and strides. This spares a kernel the checks.
+    regular: bool = False
+
+
+class Control(NamedTuple):
+    """What the whole step has decided, as 0-d tensors. None stands for 1 and for false."""
+
+    multiplier: Tensor | None = None  # of every gradient: unscaling and clipping
+    skip: Tensor | None = None
+    unscale: Tensor | None = None  # the part of the multiplier that undoes a loss scale
+
+
+class Runner(Protocol):
+    """A way of applying one rule to some slots, which it was given when it was built."""
+
+    def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
+        """Of the multiplied gradients, as a 0-d tensor, or None if there are none."""
+
+    def run(self, gradients: Gradients, control: Control) -> None: ...
+
+
+class Unsupported(Exception):
+    """A faster path cannot serve this slot. The message says why."""
+
+
+def hand_tuned(kernel: str) -> Callable[[Rule], Rule]:
+    """Name the CUDA kernel that computes this rule in another, faster way."""
+
+    def mark(rule: Rule) -> Rule:
+        rule.kernel = kernel  # type: ignore[attr-defined]
+        return rule
+
+    return mark

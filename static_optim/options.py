@@ -1,0 +1,64 @@
+"""The keyword arguments that every optimizer takes."""
+
+from dataclasses import dataclass
+from typing import Literal, TypedDict, get_args
+
+import torch
+
+from static_optim.ranges import Range, checked
+
+Backend = Literal["auto", "triton", "plain"]
+
+
+class Options(TypedDict, total=False):
+    """For annotating a constructor: `**options: Unpack[Options]`. See `Configuration`."""
+
+    maximize: bool
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    state_dtype: torch.dtype | None
+    compensate: bool
+    backend: Backend
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """The options with their defaults.
+
+    Attributes:
+        maximize: Ascend the gradient. A group may override it.
+        max_grad_norm: Scale the gradients down, as a whole, to at most this L2 norm.
+        skip_nonfinite: Change nothing in a step whose gradient norm is infinite or NaN.
+        state_dtype: `torch.bfloat16` halves the state that has a parameter's shape.
+        compensate: Keep the part of each update that a half-precision weight rounds away.
+        backend: `"triton"` requires the fused kernels and `"plain"` forbids them.
+        foreach, fused, capturable: Accepted from calls written for torch.optim; no effect.
+        differentiable: Must be false.
+    """
+
+    maximize: bool = False
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    state_dtype: torch.dtype | None = None
+    compensate: bool = True
+    backend: Backend = "auto"
+    foreach: bool | None = None
+    fused: bool | None = None
+    capturable: bool = False
+    differentiable: bool = False
+
+    def __post_init__(self) -> None:
+        checked("max_grad_norm", self.max_grad_norm, Range(0, exclude_low=True, optional=True))
+        if self.state_dtype not in (None, torch.float32, torch.bfloat16):
+            raise ValueError(
+                "state_dtype must be None, torch.float32 or torch.bfloat16 (second moments "
+                f"underflow in float16), got {self.state_dtype!r}"
+            )
+        if self.backend not in get_args(Backend):
+            raise ValueError(f"backend must be one of {get_args(Backend)}, got {self.backend!r}")
+        if self.differentiable:
+            raise ValueError("differentiable=True is not supported: a step writes in place")

@@ -1,0 +1,150 @@
+"""Everything that rests on private names of torch. tests/test_torch_private.py pins each one."""
+
+import functools
+import inspect
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+class TorchProtocols(torch.optim.Optimizer):
+    """What torch's schedulers, GradScaler and hooks ask of an optimizer through private names."""
+
+    # A compiled step cannot set this mark, and without it schedulers warn about the call order.
+    _opt_called = True
+    # GradScaler then passes `grad_scale` and `found_inf` as tensors, and does not wait for them.
+    _step_supports_amp_scaling = True
+
+    def _patch_step_function(self) -> None:
+        """Keep torch from wrapping `step`, which runs its own hooks."""
+
+    def _is_observed(self) -> bool:
+        return bool(
+            len(self._optimizer_step_pre_hooks)
+            or len(self._optimizer_step_post_hooks)
+            or len(_global_optimizer_pre_hooks)
+            or len(_global_optimizer_post_hooks)
+            or (
+                not torch.compiler.is_dynamo_compiling()
+                and torch.autograd.profiler._is_profiler_enabled
+            )
+        )
+
+    def _load_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
+        return (
+            self._optimizer_load_state_dict_pre_hooks.values(),
+            self._optimizer_load_state_dict_post_hooks.values(),
+        )
+
+
+class CompiledPerInstance:
+    """A method whose code object is each instance's own.
+
+    Dynamo files graphs under code objects and allows eight for each, so the ninth optimizer of a
+    process would otherwise fail to compile.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # Schedulers leave a method with this mark alone; Dynamo refuses their wrapper.
+        function._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        self.function = function
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, f"_shared_{name}", self.function)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self.function
+        if torch.compiler.is_dynamo_compiling():
+            return lambda *args, **kwargs: self.function(instance, *args, **kwargs)
+        if "_own_function" not in vars(instance):
+            shared = self.function
+            code = shared.__code__.replace(co_name=f"{shared.__name__}_{next(_serial_numbers)}")
+            own = types.FunctionType(code, shared.__globals__, argdefs=shared.__defaults__)
+            instance._own_function = functools.update_wrapper(own, shared)
+            del own.__wrapped__  # type: ignore[attr-defined]
+        return types.MethodType(instance._own_function, instance)
+
+
+def register(owner: Any) -> str:
+    """A constant by which traced code can name `owner` to code that is not traced."""
+    _trace_as_ordinary_objects()
+    token = f"optimizer {next(_serial_numbers)}"
+    _owners[token] = owner
+    return token
+
+
+def owner_of(token: str) -> Any:
+    return _owners[token]
+
+
+def call_while_tracing(token: str, method: str) -> bool:
+    """Run a method of the real object once, when Dynamo reaches this call, and record nothing."""
+    getattr(_owners[token], method)()
+    return True
+
+
+# What torch.compiler.assume_constant_result does, without importing Dynamo.
+call_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def never_traced(function: Function) -> Function:
+    return torch._disable_dynamo(function)
+
+
+@functools.cache
+def _trace_as_ordinary_objects() -> None:
+    """Exempt our optimizers, and no others, from Dynamo's special handling of optimizers.
+
+    On any read of `param_groups` it edits the groups as if they were exactly dicts, and guards on
+    every float in them.
+    """
+    from torch._dynamo.variables.optimizer import OptimizerVariable
+
+    special = OptimizerVariable.var_getattr
+
+    def var_getattr(variable: Any, tx: Any, name: str) -> Any:
+        if not isinstance(variable.value, TorchProtocols):
+            return special(variable, tx, name)
+        if isinstance(inspect.getattr_static(variable.value, name, None), CompiledPerInstance):
+            name = f"_shared_{name}"  # torch 2.4 cannot trace a descriptor
+        return super(OptimizerVariable, variable).var_getattr(tx, name)
+
+    OptimizerVariable.var_getattr = var_getattr  # type: ignore[method-assign,assignment]
+
+
+def mark_static(tensor: Tensor) -> None:
+    """Promise Dynamo a fixed shape and address, which CUDA graphs need of a mutated input."""
+    torch._dynamo.mark_static_address(tensor, guard=True)
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer other than Dynamo is recording operators, and would miss a raw kernel."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+
+
+def layout_check(templates: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that its arguments have the templates' types, devices, shapes and strides."""
+    return torch._C._dynamo.guards.TensorGuards(
+        *templates, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+
+
+def address_check(tensors: list[Tensor]) -> Callable[[], bool]:
+    """A fast test that `tensors` still lie where they do now."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    in_bulk = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)  # CUDA builds only
+    if in_bulk is None:
+        return lambda: list(map(Tensor.data_ptr, tensors)) == addresses
+    return functools.partial(in_bulk, tensors, addresses, list(range(len(tensors))))
