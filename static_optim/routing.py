@@ -1,0 +1,140 @@
+"""Which of Hybrid's algorithms suits each parameter of a model."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_HEAD_NAME = re.compile(r"(.*_)?head|output|classifier|score|unembed.*")
+_TABLE_NAME = re.compile(r"emb|token|(^|_)(pos|position|positions|positional|pe|wpe)(_|$)")
+
+
+class Choice(NamedTuple):
+    """What the model tells about one parameter."""
+
+    name: str
+    algorithm: str
+    reason: str
+    decays: bool = True
+    stacked: bool = False  # the last two dimensions are the matrices
+    transposed: bool = False  # stored as (in, out)
+
+
+class Route(NamedTuple):
+    """Which algorithm updates one parameter, and why."""
+
+    parameter: str
+    shape: tuple[int, ...]
+    algorithm: str
+    group: int
+    reason: str
+
+
+class Routing(list[Route]):
+    """A list of routes that prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [Route._fields, *([str(cell) for cell in route] for route in self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Choice]:
+    """A choice for each parameter. `overrides` maps globs to algorithms; the first match wins."""
+    heads = _heads(model)
+    uses: dict[Tensor, list[Choice]] = {}  # a tied weight has several
+    for name, param in model.named_parameters(remove_duplicate=False):
+        layer = model.get_submodule(name.rpartition(".")[0])
+        uses.setdefault(param, []).append(_choose(name, param, layer, layer in heads))
+
+    names = [use.name for tied in uses.values() for use in tied]
+    for glob in overrides:
+        if not any(fnmatchcase(name, glob) for name in names):
+            raise ValueError(f"routing {glob!r} matches no parameter; names look like {names[:3]}")
+    return {param: _settle(tied, overrides) for param, tied in uses.items()}
+
+
+def _settle(uses: list[Choice], overrides: Mapping[str, str]) -> Choice:
+    """One choice for all of a parameter's names. A table is a table, whatever else it is."""
+    choice = next((use for use in uses if use.algorithm == "sinkhorn"), uses[0])
+    reason = choice.reason
+    for glob, algorithm in overrides.items():
+        if any(fnmatchcase(use.name, glob) for use in uses):
+            choice, reason = choice._replace(algorithm=algorithm), f"matches {glob!r}"
+            break
+    if len(uses) > 1:
+        reason += ", tied to " + ", ".join(use.name for use in uses[1:])
+    return choice._replace(name=uses[0].name, reason=reason)
+
+
+def _choose(name: str, param: Tensor, layer: nn.Module, is_head: bool) -> Choice:
+    leaf, kind = name.rpartition(".")[2].lower(), type(layer).__name__.lower()
+    if param.ndim < 2 or "bias" in leaf or kind.endswith("norm"):
+        return Choice(name, "adamw", "bias or gain", decays=False)
+    if sum(size > 1 for size in param.shape) < 2 or param.numel() == 0:
+        return Choice(name, "adamw", "a vector in all but shape")
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        return Choice(name, "sinkhorn", "embedding")
+    if _is_transposed(layer):
+        if is_head:  # Sinkhorn needs the vocabulary in the rows
+            return Choice(name, "adamw", "head stored as (in, out)", transposed=True)
+        return Choice(name, "muon", "matrix stored as (in, out)", transposed=True)
+    if is_head:
+        return Choice(name, "sinkhorn", "head")
+    if isinstance(layer, _CONVOLUTIONS):
+        if layer.groups > 1 and param.shape[1] == 1:
+            return Choice(name, "adamw", "depthwise filters")
+        return Choice(name, "muon", "convolution")
+    if _TABLE_NAME.search(leaf):
+        return Choice(name, "adamw", "learned positions or tokens")
+    if param.ndim == 2:
+        return Choice(name, "muon", "matrix")
+    if "expert" in name.lower() or "expert" in kind:
+        return Choice(name, "muon", "stack of experts", stacked=True)
+    return Choice(name, "adamw", "neither a convolution nor experts", stacked=True)
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    """Hugging Face's `Conv1D`, a linear layer with its weight as (in, out)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
+def _heads(model: nn.Module) -> list[nn.Module]:
+    """The layers that make predictions, by the best evidence that there is."""
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) or _is_transposed(layer)
+    }
+    declared = [_declared_head(module) for module in model.modules()]
+    if found := [layer for layer in layers.values() if layer in declared]:
+        return found
+
+    # A layer such as blocks.11.mlp.output is one of a series, whatever its name and shape.
+    outer = {name: layer for name, layer in layers.items() if not re.search(r"(^|\.)\d+\.", name)}
+    if found := [outer[name] for name in outer if _HEAD_NAME.fullmatch(name.rpartition(".")[2])]:
+        return found
+
+    oblong = [layer for layer in outer.values() if len(set(_weight_shape(layer))) > 1]
+    tables = [_weight_shape(m) for m in model.modules() if isinstance(m, nn.Embedding)]
+    if found := [layer for layer in oblong if _weight_shape(layer) == max(tables, default=None)]:
+        return found[-1:]
+    return [layer for layer in list(layers.values())[-1:] if layer in oblong]
+
+
+def _declared_head(module: nn.Module) -> nn.Module | None:
+    """What a Hugging Face or ModelZoo model calls its head."""
+    try:
+        return module.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _weight_shape(layer: nn.Module) -> tuple[int, ...]:
+    return tuple(layer.weight.shape)  # type: ignore[arg-type]
