@@ -20,7 +20,7 @@ HALF_PRECISION_TOLERANCE = 5e-2
 class Reference:
     """Trains the subject without a compiler. `snapshots` is left empty if that fails."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, tolerance: float | None = None) -> None:
         self.subject = subject
         self.findings: list[Finding] = []
         self.snapshots: list[Snapshot] = []
@@ -35,6 +35,9 @@ class Reference:
             self.snapshots.clear()
         #: Backends draw different random numbers, so such a run cannot be compared.
         self.is_random = not torch.equal(generator_state, torch.get_rng_state())
+        half = self._precision.saw_half_precision
+        usual = HALF_PRECISION_TOLERANCE if half else FULL_PRECISION_TOLERANCE
+        self.tolerance = usual if tolerance is None else tolerance
 
     def _train(self, training: Training) -> None:
         steps_that_make_state = []
@@ -62,23 +65,20 @@ class Reference:
                         message = f"Step {step + 1} {verb} state[{entry[1]!r}]."
                         yield Finding(Kind.LAZY_STATE, line or self.subject.location, message)
 
-    def compare(self, snapshots: dict[int, Snapshot], tolerance: float | None) -> Iterator[Finding]:
+    def compare(self, snapshots: dict[int, Snapshot]) -> Iterator[Finding]:
         """Report the first step after which a backend's weights are not eager's."""
-        if tolerance is None:
-            half = self._precision.saw_half_precision
-            tolerance = HALF_PRECISION_TOLERANCE if half else FULL_PRECISION_TOLERANCE
         for step, actual in sorted(snapshots.items()):
-            differences = self._differences(step, actual, tolerance)
+            differences = self._differences(step, actual)
             for name in self._initial:
                 if name in differences:
                     message = (
                         f"After step {step + 1}, the update of {name} differs from eager's by "
-                        f"{differences[name]:.2%}; the tolerance is {tolerance:.2%}."
+                        f"{differences[name]:.2%}; the tolerance is {self.tolerance:.2%}."
                     )
                     yield Finding(Kind.MISMATCH, self._first_writer(step, differences), message)
                     return
 
-    def _differences(self, step: int, actual: Snapshot, tolerance: float) -> dict[str, float]:
+    def _differences(self, step: int, actual: Snapshot) -> dict[str, float]:
         """The relative error of each weight's movement, and of each state tensor, if too large."""
         differences = {}
         for name, expected in self.snapshots[step].items():
@@ -87,7 +87,7 @@ class Reference:
                 continue
             error = _norm(actual[name].to(expected.dtype) - expected)
             size = _norm(expected if is_state else expected - self._initial[name])
-            if not error <= tolerance * size + _rounding_error(expected):  # NaN fails too.
+            if not error <= self.tolerance * size + _rounding_error(expected):  # NaN fails too.
                 differences[name] = error / size if size else float("inf")
         return differences
 

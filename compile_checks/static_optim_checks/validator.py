@@ -61,7 +61,7 @@ def check(
 
     with torch.random.fork_rng(devices=[]):
         subject = _choose_subject(factory, arguments, workload, steps)
-        reference = Reference(subject)
+        reference = Reference(subject, tolerance)
         name, compiles = _qualified_name(factory), dict.fromkeys(probes, 0)
         findings = list(reference.findings)
         if not reference.snapshots:
@@ -69,7 +69,7 @@ def check(
         for backend, probe in probes.items():
             observation = probe(subject)
             if not reference.is_random:
-                observation.findings.extend(reference.compare(observation.snapshots, tolerance))
+                observation.findings.extend(reference.compare(observation.snapshots))
             findings += [replace(finding, backend=backend) for finding in observation.findings]
             compiles[backend] = observation.compiles
             if save_graphs is not None:

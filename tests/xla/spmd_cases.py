@@ -1,0 +1,99 @@
+"""SPMD on four CPU devices. test_spmd.py runs this file, since SPMD needs a process of its own."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch_xla import runtime
+from torch_xla.core import xla_model
+from torch_xla.distributed import spmd
+
+from static_optim_checks.subject import Training
+from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
+
+runtime.use_spmd()
+MESH = spmd.Mesh(range(4), (2, 2), ("data", "model"))
+SPECS = [("data", "model"), (None, "model")]
+
+
+def shard(model, specs=SPECS):
+    for param, spec in zip(model.parameters(), specs, strict=False):
+        spmd.mark_sharding(param, MESH, spec)
+
+
+def sharded_training(subject, **specs):
+    def shard_and_build(model):
+        shard(model, **specs)
+        return subject.new_optimizer(model)
+
+    training = Training(replace(subject, factory=shard_and_build, arguments={}), "xla")
+    training.subject = subject
+    for tensor in training.batch:
+        spmd.mark_sharding(tensor, MESH, ("data", None))
+    return training
+
+
+def shard_shape(tensor):
+    xla_model.wait_device_ops()
+    return spmd.XLAShardedTensor(tensor).local_shards[0].data.shape
+
+
+def assert_state_is_sharded(training, shapes=((4, 3), (4, 4))):
+    for param, shape in zip(training.model.parameters(), shapes, strict=True):
+        assert shard_shape(param) == shape
+        for key, tensor in training.optimizer.state[param].items():
+            expected = shape if tensor.shape == param.shape else tensor.shape
+            assert shard_shape(tensor) == expected, key
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_is_sharded_and_one_graph_matches_one_device(name):
+    training = sharded_training(subject_of(name, steps=4))
+    with compiles(at_most=1):
+        train(training, range(4))
+    assert_state_is_sharded(training)
+    assert_matches_eager(training)
+
+
+def test_a_parameter_left_unmarked_costs_no_compile():
+    training = sharded_training(subject_of("AdamW", steps=3), specs=[("data", None)])
+    with compiles(at_most=1):
+        train(training, range(3))
+    assert_state_is_sharded(training, shapes=[(4, 6), (4, 8)])
+
+
+def test_state_follows_a_model_that_is_sharded_after_training_began():
+    training = Training(subject_of("AdamW", steps=5), "xla")
+    train(training, range(2))
+    shard(training.model)
+    train(training, [2])
+    assert_state_is_sharded(training)
+    with compiles(at_most=0):
+        train(training, [3, 4])
+    assert_matches_eager(training)
+
+
+def test_state_follows_a_change_of_sharding():
+    training = sharded_training(subject_of("AdamW", steps=4))
+    train(training, range(2))
+    xla_model.wait_device_ops()
+    spmd.clear_sharding(training.model[0].weight)
+    shard(training.model, [(None, "data")])
+    train(training, range(2, 4))
+    assert_state_is_sharded(training, shapes=[(8, 3), (4, 4)])
+    assert_matches_eager(training)
+
+
+@pytest.mark.parametrize("shard_first", [True, False])
+def test_a_checkpoint_of_one_device_resumes_sharded(shard_first):
+    subject = subject_of("AdamW", steps=5)
+    whole = Training(subject)
+    sharded = sharded_training(subject, specs=SPECS if shard_first else [])
+    train(whole, range(2))
+    sharded.model.load_state_dict(whole.model.state_dict())
+    sharded.optimizer.load_state_dict(whole.optimizer.state_dict())
+    shard(sharded.model)
+    train(sharded, range(2, 5))
+    assert_state_is_sharded(sharded)
+    assert_matches_eager(sharded)
+    assert torch.equal(sharded.optimizer.global_step.cpu(), torch.tensor([5]))

@@ -1,0 +1,133 @@
+"""Every exported optimizer on XLA's CPU device."""
+
+import io
+from functools import partial
+
+import pytest
+import torch
+import torch_xla
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+from torch_xla.core import xla_model
+
+import static_optim
+from static_optim_checks import Workload, assert_static
+from static_optim_checks.subject import Training
+from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
+
+TAKE_A_MODEL = [name for name in OPTIMIZERS if subject_of(name, 3).takes_model]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_is_static(name):
+    assert_static(OPTIMIZERS[name], backends="xla")
+
+
+class EveryLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(7, 4)
+        self.convolution = nn.Conv2d(4, 4, (2, 1), groups=2)
+        self.norm = nn.LayerNorm(4)
+        self.head = nn.Linear(4, 7)
+
+    def forward(self, tokens):
+        features = self.convolution(self.embedding(tokens).movedim(-1, 1)).movedim(1, -1)
+        return self.head(self.norm(features))
+
+
+@pytest.mark.parametrize("name", TAKE_A_MODEL)
+def test_is_static_on_every_kind_of_layer(name):
+    def loss(model, tokens):
+        return nn.functional.cross_entropy(model(tokens).flatten(0, 2), tokens[:, 1:].flatten())
+
+    torch.manual_seed(0)
+    workload = Workload(EveryLayer(), torch.randint(7, (8, 3, 3)), loss)
+    assert_static(OPTIMIZERS[name], backends="xla", workload=workload, steps=4)
+
+
+def test_clipping_and_skipping_are_static():
+    options = {"max_grad_norm": 0.01, "skip_nonfinite": True}
+    assert_static(static_optim.SGD, backends="xla", arguments={"lr": 1.0, **options})
+
+
+def hand_over(source, target):
+    """Move weights and optimizer state through a file, as between two processes."""
+    file = io.BytesIO()
+    xla_model.save([source.model.state_dict(), source.optimizer.state_dict()], file)
+    file.seek(0)
+    weights, state = torch.load(file, weights_only=True)
+    target.model.load_state_dict(weights)
+    target.optimizer.load_state_dict(state)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_run_moves_to_xla_and_back_and_no_value_recompiles_it(name):
+    subject = subject_of(name, steps=6)
+    first, middle, last = Training(subject), Training(subject, "xla"), Training(subject)
+    middle.step = partial(xla_model.optimizer_step, middle.optimizer)
+    train(first, range(2))
+    hand_over(first, middle)
+    with compiles(at_most=1):
+        train(middle, range(2, 4))
+    hand_over(middle, last)
+    train(last, range(4, 6))
+    assert_matches_eager(last)
+
+    # XLA compiles a lone 0 or 1 into the graph, and merges inputs that are equal.
+    checkpoint = last.optimizer.state_dict()
+    for state in checkpoint["state"].values():
+        state["step"] = torch.tensor([1_000_000])
+    with compiles(at_most=0):
+        middle.optimizer.load_state_dict(checkpoint)
+        for lr in (0.0, 1e-8, 1e-6, 1.0):
+            for group in middle.optimizer.param_groups:
+                group["initial_lr"] = lr
+            train(middle, [2])  # The schedule's factor is 1 there.
+    assert all(state["step"].item() == 1_000_004 for state in middle.optimizer.state.values())
+
+
+def test_one_cycle_and_a_decay_set_by_hand_take_effect_in_one_graph():
+    def run(optimizer_class, device):
+        param = nn.Parameter(torch.linspace(-1, 1, 13).to(device))
+        optimizer = optimizer_class([param])
+        scheduler = OneCycleLR(optimizer, max_lr=0.1, total_steps=8)
+        for step in range(8):
+            optimizer.param_groups[0]["weight_decay"] = step / 4
+            optimizer.zero_grad()
+            param.sin().sum().backward()
+            optimizer.step()
+            scheduler.step()
+            torch_xla.sync()
+        return param
+
+    with compiles(at_most=1):
+        param = run(static_optim.AdamW, "xla")
+    torch.testing.assert_close(param.cpu(), run(torch.optim.AdamW, "cpu"))
+
+
+def test_state_follows_a_model_that_is_moved_to_xla_later():
+    training = Training(subject_of("Lamb", steps=4))
+    train(training, range(2))
+    # Between the CPU and XLA, `to` makes new parameters unless it is told to swap their contents.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        training.model.to("xla")
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    training.batch = training.subject.new_batch("xla")
+    train(training, range(2, 4))
+    assert training.optimizer.global_step.is_xla
+    assert_matches_eager(training)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_updates_to_half_precision_weights_do_not_round_away(dtype):
+    param = nn.Parameter(torch.ones(4096, dtype=dtype).to("xla"))
+    param.grad = torch.ones(4096, dtype=dtype).to("xla")
+    optimizer = static_optim.SGD([param], lr=1e-4)
+    with compiles(at_most=1):
+        for _ in range(1000):
+            optimizer.step()
+            torch_xla.sync()
+    assert param.cpu().float().mean().item() == pytest.approx(0.9, abs=0.01)
