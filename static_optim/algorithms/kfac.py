@@ -1,0 +1,87 @@
+"""K-FAC (Martens and Grosse, arXiv 1503.05671)."""
+
+import torch
+from torch import Tensor, nn
+
+from static_optim.authoring import (
+    NON_NEGATIVE,
+    Group,
+    Hyperparameters,
+    Options,
+    ParamsT,
+    State,
+    Tensors,
+    Unpack,
+    Update,
+)
+from static_optim.curvature.optimizer import CurvatureOptimizer
+
+
+class KFAC(CurvatureOptimizer):
+    """SGD with momentum on the natural gradient of each Linear and Conv2d layer.
+
+    With A and G the moving averages of the second moments of a layer's inputs and of its output
+    gradients, and W its gradient with the bias as a last column:
+
+        V  = (G kron A + damping)^-1 W
+        nu = min(1, sqrt(kl_clip / sum over layers of lr^2 <V, W>))
+
+    SGD then runs on nu V, and on the plain gradient for all other parameters.
+
+    Args:
+        model: The model, or else parameters or groups, to be followed by `attach(model)`.
+        kl_clip: None turns the clip off.
+        TCov: The factors take in a batch on steps 1, TCov + 1, and so on.
+        TInv: The same for the eigenvectors, with `solver="eigh"`.
+        batch_averaged: The loss is a mean over samples, not a sum.
+        solver: `"tracking"` refines the eigenvectors by `sweeps` rounds of matrix products
+            whenever the factors change. `"eigh"` recomputes them.
+        max_factor_size: Of a larger factor only the diagonal is kept.
+        grad_scaler: The GradScaler, if its `unscale_` is called.
+    """
+
+    ranges = CurvatureOptimizer.ranges | {"momentum": NON_NEGATIVE}
+
+    def __init__(
+        self,
+        model: nn.Module | ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.9,
+        stat_decay: float = 0.95,
+        damping: float = 1e-3,
+        kl_clip: float | None = 1e-3,
+        weight_decay: float = 0.0,
+        TCov: int = 10,
+        TInv: int = 100,
+        batch_averaged: bool = True,
+        solver: str = "tracking",
+        *,
+        sweeps: int = 3,
+        max_factor_size: int = 8192,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "stat_decay": stat_decay,
+            "damping": damping,
+            "kl_clip": kl_clip,
+            "weight_decay": weight_decay,
+            "TCov": TCov,
+            "TInv": TInv,
+            "batch_averaged": batch_averaged,
+            "solver": solver,
+            "sweeps": sweeps,
+            "max_factor_size": max_factor_size,
+        }
+        super().__init__(model, defaults, grad_scaler, **options)
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return {"momentum_buffer": State()}
+
+    @staticmethod
+    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        buffer = hp["momentum"] * state["momentum_buffer"] + grad + hp["weight_decay"] * param
+        return param - hp["lr"] * buffer, {"momentum_buffer": buffer}

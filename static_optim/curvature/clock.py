@@ -1,0 +1,94 @@
+"""Deciding when periodic work is due, and skipping it where the backend can."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from static_optim import torch_private
+
+Due = bool | Tensor
+Branch = Callable[[], Sequence[Tensor]]
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether the tensor is a node of a graph that XLA or Cerebras will compile."""
+    return tensor.device.type in ("xla", "lazy")
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a graph, which must then serve every step."""
+    return (
+        is_dynamo_compiling()
+        or is_lazy(tensor)
+        or tensor.is_meta
+        or torch_private.is_intercepted()
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def select(due: Due, compute: Branch, otherwise: Branch) -> Sequence[Tensor]:
+    """`compute()` if `due`, else `otherwise()`. Only a graph that cannot branch pays for both."""
+    if isinstance(due, bool):
+        return compute() if due else otherwise()
+    if is_dynamo_compiling():
+        return torch.cond(due, _unaliased(compute), _unaliased(otherwise), ())
+    pairs = zip(compute(), otherwise(), strict=True)
+    return [torch.where(due.to(new.device), new, old) for new, old in pairs]
+
+
+def _unaliased(branch: Branch) -> Branch:
+    """`torch.cond` wants fresh tensors, laid out alike in both branches."""
+    return lambda: tuple([t.clone(memory_format=torch.contiguous_format) for t in branch()])
+
+
+class Clock:
+    """The number of steps taken, which lives on the device, and what the host knows of it.
+
+    Reading it from a GPU would drain the queue, so the host counts along. After a step that may
+    have been skipped it knows only a range, and it looks up the outcome when that matters.
+    """
+
+    def __init__(self, count: Tensor) -> None:
+        self.count = count
+        self._possible: range | None = None
+        self._outcome: tuple[Tensor, torch.cuda.Event] | None = None
+        self._replayed = False  # a CUDA graph may take steps that the host does not see
+
+    def due(self, period: int) -> Due:
+        """Whether the coming step is one of 1, period + 1, and so on."""
+        if is_recorded(self.count) or self._replayed:
+            return (self.count % period == 0).reshape(())
+        if not self.count.is_cuda:
+            return int(self.count) % period == 0
+        if self._possible is None:
+            self._learn(self.count)
+        elif self._outcome is not None and any(n % period == 0 for n in self._possible):
+            count, arrived = self._outcome
+            arrived.synchronize()
+            self._learn(count)
+        assert self._possible is not None
+        return self._possible.start % period == 0
+
+    def tick(self, skip: Tensor | None) -> None:
+        """Note a step. Call this before its work is queued, so that the outcome arrives early."""
+        if is_dynamo_compiling():
+            self._possible = None
+        elif self.count.is_cuda and torch.cuda.is_current_stream_capturing():
+            self._replayed = True
+        elif self._possible is not None:
+            start, stop = self._possible.start, self._possible.stop
+            self._possible = range(start + (skip is None), stop + 1)
+            if len(self._possible) > 1:
+                taken = 1 if skip is None else ~skip.to(self.count.device)
+                count = (self.count + taken).to("cpu", non_blocking=True)
+                self._outcome = count, torch.cuda.current_stream(self.count.device).record_event()
+
+    def follow(self, count: Tensor) -> None:
+        """The count has been moved or loaded."""
+        self.count, self._possible = count, None
+
+    def _learn(self, count: Tensor) -> None:
+        steps = int(count)
+        self._possible, self._outcome = range(steps, steps + 1), None

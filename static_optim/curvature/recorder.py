@@ -1,0 +1,126 @@
+"""Staging a layer's statistics during the backward pass, for the step to commit.
+
+The statistics are the "gradients" of three placeholder tensors. Autograd then does the
+bookkeeping: they add up exactly when the weight's gradient does, over micro-batches and repeated
+calls, and not for recomputed or abandoned forward passes. Nothing has a side effect, which is
+what lets Dynamo trace it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from static_optim.curvature.clock import Clock, Due, is_lazy, select
+from static_optim.curvature.geometry import Geometry
+from static_optim.linalg.eigenbasis import Product
+
+
+class Sums(NamedTuple):
+    """With S the positions of a convolution, and 1 for a Linear:"""
+
+    inputs: Tensor  # the sum of a a^T / S^2
+    outputs: Tensor  # the sum of S d d^T
+    samples: Tensor
+
+
+class Recorder:
+    """Where the sums of one layer collect between steps."""
+
+    def __init__(self, factors: list[Tensor], clock: Clock, product: Product) -> None:
+        self.shapes = [*(tuple(factor.shape) for factor in factors), (1,)]
+        self.dtype, self.device = factors[0].dtype, factors[0].device
+        self.clock, self.product = clock, product
+        self.period = 1
+        # A lazy device must carry nothing but state from one step to the next. Elsewhere the sums
+        # stay allocated, so that a compiled step sees the same inputs whether or not any are due.
+        self.transient = is_lazy(factors[0])
+        self.placeholders: list[Tensor] = [] if self.transient else self._new_placeholders()
+
+    def fits(self, factors: list[Tensor]) -> bool:
+        return (self.dtype, self.device) == (factors[0].dtype, factors[0].device) and all(
+            factor.shape == shape for factor, shape in zip(factors, self.shapes, strict=False)
+        )
+
+    def tap(self, geometry: Geometry, inputs: Tensor, output: Tensor) -> Tensor:
+        """`output`, set to stage the sums when its gradient arrives."""
+        due = self.clock.due(self.period)
+        if due is False:
+            return output
+        if not self.placeholders:
+            self.placeholders = self._new_placeholders()
+        inputs = inputs.detach().to(output.dtype)  # as the layer saw them under autocast
+        gate = None if due is True or self.transient else due.to(output.device)
+        return _Tap.apply(output, inputs, gate, self, geometry, *self.placeholders)
+
+    def measure(self, geometry: Geometry, inputs: Tensor, grad: Tensor) -> list[Tensor]:
+        a = geometry.input_columns(inputs.to(self.dtype))
+        d = geometry.output_columns(grad.to(self.dtype))
+        if self.shapes[0][-1] > geometry.inputs:
+            a = torch.cat([a, torch.ones_like(a[:, :1])], dim=1)
+        positions = geometry.positions(grad)
+        return [
+            self._second_moment(a, self.shapes[0]) / (positions * positions),
+            self._second_moment(d, self.shapes[1]) * positions,
+            d.new_full((1,), d.shape[2] // positions),
+        ]
+
+    def _second_moment(self, columns: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if shape[1] == 1:  # only the diagonal is kept
+            return (columns * columns).sum(2).unsqueeze(1)
+        return self.product(columns, columns.transpose(1, 2))
+
+    def zeros(self) -> list[Tensor]:
+        return [torch.zeros(shape, dtype=self.dtype, device=self.device) for shape in self.shapes]
+
+    def sums(self) -> Sums:
+        staged = [tensor.grad for tensor in self.placeholders if tensor.grad is not None]
+        return Sums(*(staged or self.zeros()))
+
+    def clear(self) -> None:
+        if self.transient:
+            self.placeholders = []
+        else:
+            for staged in self.sums():
+                staged.zero_()
+
+    def _new_placeholders(self) -> list[Tensor]:
+        if self.transient:
+            return [tensor.requires_grad_() for tensor in self.zeros()]
+        placeholders = []
+        for zeros in self.zeros():
+            # Only its gradient is ever used, so one element of memory is enough.
+            placeholder = zeros.new_empty_strided(zeros.shape, [0] * zeros.ndim).requires_grad_()
+            placeholder.grad = zeros
+            placeholders.append(placeholder)
+        return placeholders
+
+
+class _Tap(torch.autograd.Function):
+    """A tensor hook on a layer's output that Dynamo can trace and an in-place ReLU cannot drop."""
+
+    @staticmethod
+    def forward(
+        output: Tensor,
+        inputs: Tensor,
+        gate: Tensor | None,
+        recorder: Recorder,
+        geometry: Geometry,
+        input_sum: Tensor,
+        output_sum: Tensor,
+        samples: Tensor,
+    ) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1], inputs[2])
+        ctx.recorder, ctx.geometry = inputs[3], inputs[4]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        inputs, gate = ctx.saved_tensors
+        recorder, geometry, plain = ctx.recorder, ctx.geometry, grad.detach()
+        due: Due = True if gate is None else gate
+        sums = select(due, lambda: recorder.measure(geometry, inputs, plain), recorder.zeros)
+        return grad, None, None, None, None, sums[0], sums[1], sums[2]

@@ -1,0 +1,30 @@
+"""Pooling statistics over data-parallel ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Replicas:
+    """The ranks of `group`, or all ranks if it is None. Outside torch.distributed there is one."""
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        self.group = None if group is None or group is dist.group.WORLD else group
+
+    def count(self) -> int:
+        distributed = dist.is_available() and dist.is_initialized()
+        return dist.get_world_size(self.group) if distributed else 1
+
+    def add_up(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each tensor summed over the ranks, all in one collective."""
+        if self.count() == 1:
+            return tensors
+        flat = torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
+        dist.all_reduce(flat, group=self.group)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [parts[i].view(tensor.shape).to(tensor) for i, tensor in enumerate(tensors)]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Replicas":
+        return self  # a process group cannot be copied
