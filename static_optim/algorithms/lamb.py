@@ -1,9 +1,12 @@
 """LAMB (You et al., arXiv 1904.00962)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from static_optim.algorithms.adam import moments
+from static_optim.algorithms.takeover import assume_started
 from static_optim.authoring import (
     DECAY_RATE,
     NON_NEGATIVE,
@@ -12,11 +15,22 @@ from static_optim.authoring import (
     Optimizer,
     Options,
     ParamsT,
+    Range,
     State,
     Tensors,
     Unpack,
     Update,
 )
+
+# The settings that give `cerebras.pytorch.optim.Lamb`, and those that its `adam=True` adds.
+CEREBRAS_FORM: dict[str, Any] = {
+    "bias_correction": False,
+    "eps_inside_sqrt": False,
+    "max_coeff": None,
+    "min_coeff": 0.0,
+    "max_weight_norm": 10.0,
+}
+NO_TRUST_RATIO = {"max_coeff": 1.0, "min_coeff": 1.0}
 
 
 class Lamb(Optimizer):
@@ -26,7 +40,8 @@ class Lamb(Optimizer):
         r = clamp(|p| / |u|, min_coeff, max_coeff), or 1 if either norm is 0
         p = p - lr r u sqrt(1 - b2^t) / (1 - b1^t)
 
-    `state[p]["trust_ratio"]` holds the last `r`.
+    `state[p]["trust_ratio"]` holds the last `r`. `max_weight_norm` caps `|p|`. Cerebras's form is
+    `eps=1e-6, bias_correction=False, min_coeff=0, max_coeff=None, max_weight_norm=10`.
     """
 
     ranges = {
@@ -34,8 +49,9 @@ class Lamb(Optimizer):
         "betas": (DECAY_RATE, DECAY_RATE),
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
-        "max_coeff": NON_NEGATIVE,
+        "max_coeff": Range(0, optional=True),
         "min_coeff": NON_NEGATIVE,
+        "max_weight_norm": Range(0, exclude_low=True, optional=True),
     }
 
     def __init__(
@@ -47,8 +63,10 @@ class Lamb(Optimizer):
         weight_decay: float = 0.0,
         bias_correction: bool = True,
         eps_inside_sqrt: bool = False,
-        max_coeff: float = 10.0,
+        max_coeff: float | None = 10.0,
         min_coeff: float = 0.01,
+        *,
+        max_weight_norm: float | None = None,
         **options: Unpack[Options],
     ) -> None:
         defaults = dict(
@@ -60,12 +78,13 @@ class Lamb(Optimizer):
             eps_inside_sqrt=eps_inside_sqrt,
             max_coeff=max_coeff,
             min_coeff=min_coeff,
+            max_weight_norm=max_weight_norm,
         )
         super().__init__(params, defaults, **options)
 
     @staticmethod
     def check_group(group: Group) -> None:
-        if group["min_coeff"] > group["max_coeff"]:
+        if group["max_coeff"] is not None and group["min_coeff"] > group["max_coeff"]:
             raise ValueError("min_coeff must not exceed max_coeff")
 
     @staticmethod
@@ -79,6 +98,8 @@ class Lamb(Optimizer):
         update = mean / scale + hp["weight_decay"] * param
 
         param_norm, update_norm = (param * param).sum().sqrt(), (update * update).sum().sqrt()
+        if hp["max_weight_norm"] is not None:
+            param_norm = param_norm.clamp(max=hp["max_weight_norm"])
         degenerate = (param_norm == 0) | (update_norm == 0)
         ratio = param_norm / torch.where(degenerate, 1.0, update_norm)
         ratio = torch.where(degenerate, 1.0, ratio.clamp(hp["min_coeff"], hp["max_coeff"]))
@@ -89,3 +110,12 @@ class Lamb(Optimizer):
             step_size = step_size * (1 - beta2**t).sqrt() / (1 - beta1**t)
         new = {"exp_avg": mean, "exp_avg_sq": square, "trust_ratio": ratio}
         return param - step_size * update, new
+
+    @classmethod
+    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        if "adam" not in group:
+            raise ValueError("it was saved by neither this Lamb nor Cerebras's")
+        group.update(CEREBRAS_FORM | (NO_TRUST_RATIO if group.pop("adam") else {}))
+        assume_started(states)
+        for state in filter(None, states):
+            state["trust_ratio"] = 1.0

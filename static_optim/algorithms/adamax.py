@@ -1,0 +1,60 @@
+"""Adamax (Kingma and Ba, arXiv 1412.6980, section 7)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from static_optim.algorithms.adam import Adam
+from static_optim.algorithms.takeover import count_from_powers
+from static_optim.authoring import (
+    Group,
+    Hyperparameters,
+    Optimizer,
+    Options,
+    ParamsT,
+    State,
+    Tensors,
+    Unpack,
+    Update,
+)
+
+
+class Adamax(Optimizer):
+    """`torch.optim.Adamax`: Adam with a decaying maximum in place of the second moment.
+
+    g = g + weight_decay p
+    m = b1 m + (1 - b1) g        u = max(b2 u, |g| + eps)
+    p = p - lr m / ((1 - b1^t) u)
+    """
+
+    ranges = Adam.ranges
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return {"exp_avg": State(), "exp_inf": State()}
+
+    @staticmethod
+    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        beta1, beta2 = hp["betas"]
+        grad = grad + hp["weight_decay"] * param
+        mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+        peak = torch.maximum(beta2 * state["exp_inf"], grad.abs() + hp["eps"])
+        step_size = hp["lr"] / (1 - beta1 ** hp["t"])
+        return param - step_size * mean / peak, {"exp_avg": mean, "exp_inf": peak}
+
+    @classmethod
+    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        count_from_powers(group, states)

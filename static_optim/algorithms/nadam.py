@@ -1,0 +1,80 @@
+"""NAdam (Dozat, Incorporating Nesterov Momentum into Adam, 2016)."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from static_optim.algorithms.adam import Adam, decay, moments
+from static_optim.authoring import (
+    NON_NEGATIVE,
+    Group,
+    Hyperparameters,
+    Optimizer,
+    Options,
+    ParamsT,
+    State,
+    Tensors,
+    Unpack,
+    Update,
+)
+
+_LOG_DECAY = math.log(0.96)
+
+
+class NAdam(Optimizer):
+    """`torch.optim.NAdam`: Adam with Nesterov momentum that warms up.
+
+        mu(t) = b1 (1 - 0.96^(t momentum_decay) / 2)        P = P mu(t)
+        u = (1 - mu(t)) g / (1 - P) + mu(t + 1) m / (1 - P mu(t + 1))
+        p = p - lr u / (sqrt(v / (1 - b2^t)) + eps)
+
+    The moments `m` and `v` and the weight decay are Adam's.
+    """
+
+    ranges = {**Adam.ranges, "momentum_decay": NON_NEGATIVE}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return {"exp_avg": State(), "exp_avg_sq": State(), "mu_product": State(1.0, shape=())}
+
+    @staticmethod
+    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        (beta1, beta2), t = hp["betas"], hp["t"]
+        param, grad = decay(param, grad, hp)
+        mean, square = moments(grad, state, hp)
+
+        rate = _LOG_DECAY * hp["momentum_decay"]
+        mu = beta1 * (1 - (rate * t).exp() / 2)
+        next_mu = beta1 * (1 - (rate * (t + 1)).exp() / 2)
+        product = state["mu_product"] * mu
+        update = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * mean
+
+        correction = (1 - beta2**t).sqrt()
+        param = param - hp["lr"] * correction * update / (square.sqrt() + hp["eps"] * correction)
+        return param, {"exp_avg": mean, "exp_avg_sq": square, "mu_product": product}
+
+    @classmethod
+    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        group.setdefault("decoupled_weight_decay", False)
