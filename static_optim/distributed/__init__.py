@@ -1,0 +1,1 @@
+"""Stepping on DTensors: FSDP2, tensor parallelism and both at once."""
