@@ -71,6 +71,11 @@ class Mirror:
         ]
         return arrange(cells, self.positions, self.constants)
 
+    def cell(self, name: str) -> Tensor:
+        """One number of the vector, for a kernel."""
+        assert self.cells is not None
+        return self.cells[self.offsets[name]]
+
     def collect_tensors(self) -> None:
         """Bring the vector up to date, for a kernel that reads it by address."""
         for index, tensor in self.tensors.items():

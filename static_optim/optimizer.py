@@ -11,8 +11,9 @@ from typing_extensions import Unpack
 
 from static_optim import checkpoint, torch_private
 from static_optim.engine import binding
-from static_optim.engine.dispatch import Path, choose, place, step_context
-from static_optim.engine.plan import Plan
+from static_optim.engine.dispatch import Path, place, step_context
+from static_optim.engine.homes import Homes
+from static_optim.engine.plan import Plan, make_plan
 from static_optim.engine.side_stream import SideStream
 from static_optim.engine.slots import Control, Gradients, Tensors, Update
 from static_optim.groups import ParamGroup, TracedGroup, checked_settings
@@ -100,6 +101,7 @@ class Optimizer(torch_private.TorchProtocols):
     def _start_unplanned(self) -> None:
         self._token = torch_private.register(self)
         self._staleness = Staleness()
+        self._homes = Homes()
         self._plan = Plan([], [], [], self.options.backend)
         self._side_stream: SideStream | None = None
         self._constructing = False
@@ -134,7 +136,7 @@ class Optimizer(torch_private.TorchProtocols):
             group.bind(self._algorithm_of(group), self._defaults_of(group), self._staleness)
         slots = [binding.make_slot(member, self._state) for member in members]
         place(slots, [self.global_step, self.skipped_steps, self.grad_norm])
-        plan = Plan(groups, slots, frozen, self.options.backend)
+        plan = make_plan(groups, slots, frozen, self.options.backend)
         if self.options.backend == "triton":
             plan.batches()  # refuses now what it cannot serve
         self._plan = plan
@@ -142,8 +144,8 @@ class Optimizer(torch_private.TorchProtocols):
 
     def _follow_parameters(self) -> tuple[list[binding.Member], list[Tensor]]:
         self._wait()
-        groups = self._groups
-        params = [param for group in groups for param in group["params"]]
+        params = [param for group in self.param_groups for param in group["params"]]
+        self._homes.find(params)
         binding.hand_over(self._state, self._plan.members, params)
         members, frozen = binding.survey(self)
         for member in members:
@@ -173,6 +175,7 @@ class Optimizer(torch_private.TorchProtocols):
     @property
     def param_groups(self) -> list[Any]:
         if not is_dynamo_compiling():
+            self._homes.follow(self._groups, self._state)
             return self._groups
         plan = self._traced_plan()
         return [
@@ -211,6 +214,8 @@ class Optimizer(torch_private.TorchProtocols):
             with torch.enable_grad():
                 loss = closure()
         plan, gradients = self._gather()
+        if not gradients.regular and all([grad is None for grad in gradients.tensors]):  # noqa: C419
+            torch_private.call_while_tracing(self._token, "_report_idle_step")
         with torch.no_grad(), step_context(plan.slots):
             control = self._control(plan, gradients)
             self._update(plan, gradients, control)
@@ -221,6 +226,10 @@ class Optimizer(torch_private.TorchProtocols):
                 self.global_step.add_(1 - skipped)
                 self.skipped_steps.add_(skipped)
         return loss
+
+    def _report_idle_step(self) -> None:
+        if self._plan.slots:
+            self._homes.report_idle_step(self._plan.params)
 
     def _update(self, plan: Plan, gradients: Gradients, control: Control) -> None:
         """Apply the rule. An algorithm that couples its parameters extends this."""
@@ -237,6 +246,7 @@ class Optimizer(torch_private.TorchProtocols):
             plan = self._traced_plan()
             return plan, plan.traced_gradients()
         self._wait()
+        self._homes.follow(self._groups, self._state, strict=True)
         gradients = None if self._staleness.stale else self._plan.gradients(self._groups)
         if gradients is None:
             self.preinitialize()
@@ -264,7 +274,9 @@ class Optimizer(torch_private.TorchProtocols):
         # torch.amp.GradScaler sets these two for the length of a step.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         unscale = None if scale is None else scale.to(device).reshape(()).reciprocal()
-        skip = None if found_inf is None else found_inf.to(device).reshape(()) != 0
+        skip = (
+            None if found_inf is None else plan.on_any_rank(found_inf.to(device).reshape(()) != 0)
+        )
         measures = options.max_grad_norm is not None or options.skip_nonfinite
         squares = plan.sum_of_squares(gradients, unscale) if measures else None
         if squares is None:
@@ -296,7 +308,7 @@ class Optimizer(torch_private.TorchProtocols):
 
     def paths(self) -> list[Path]:
         """Which backend updates each trainable parameter outside a compiler, and why."""
-        return [choose(slot, None, self.options.backend)[1] for slot in self._gather()[0].slots]
+        return self._gather()[0].paths()
 
     def state_names_to_sparsify(self) -> list[str]:
         """The state that has its parameter's shape, which a sparsity mask should cover too."""
@@ -312,7 +324,7 @@ class Optimizer(torch_private.TorchProtocols):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our checkpoint, or torch's of the same algorithm. If it is refused, nothing changes."""
+        """Load our checkpoint, or torch's of the same algorithm. A refusal changes nothing."""
         before_hooks, after_hooks = self._load_hooks()
         for hook in before_hooks:
             state_dict = dict(state_dict)

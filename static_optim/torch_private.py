@@ -16,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
+_TAKES_LISTS = torch.__version__ >= (2, 5)  # of increment_version
 
 
 class TorchProtocols(torch.optim.Optimizer):
@@ -148,3 +149,16 @@ def address_check(tensors: list[Tensor]) -> Callable[[], bool]:
     if in_bulk is None:
         return lambda: list(map(Tensor.data_ptr, tensors)) == addresses
     return functools.partial(in_bulk, tensors, addresses, list(range(len(tensors))))
+
+
+def increment_versions(tensors: list[Tensor]) -> None:
+    if _TAKES_LISTS:
+        torch.autograd.graph.increment_version(tensors)
+    else:
+        for tensor in tensors:
+            torch.autograd.graph.increment_version(tensor)
+
+
+def own_parameters(module: object) -> dict[str, Any]:
+    """The table in which a module holds its parameters, or an empty one if it is no module."""
+    return getattr(module, "_parameters", {})

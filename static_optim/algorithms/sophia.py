@@ -162,7 +162,8 @@ class SophiaG(Optimizer):
         if self._may_lack_hessian and any(g["hessian_interval"] is None for g in self._groups):
             warnings.warn(
                 "SophiaG has no Hessian estimate yet, so this step is sign-momentum. Call "
-                "update_hessian() before the first step and every few after, or set hessian_interval.",
+                "update_hessian() before the first step and every few after, "
+                "or set hessian_interval.",
                 stacklevel=5,
             )
         self._may_lack_hessian = False

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.engine.dispatch import Batch, eager_batches, is_ordinary, traced_batches
+from static_optim.distributed.layout import is_dtensor
+from static_optim.engine.dispatch import (
+    Batch,
+    Path,
+    choose,
+    eager_batches,
+    is_ordinary,
+    traced_batches,
+)
 from static_optim.engine.plain import total
 from static_optim.engine.slots import Control, Gradients, Rule, Slot
 from static_optim.groups import ParamGroup
@@ -60,11 +68,16 @@ class Plan:
 
     def _dense(self, tensors: list[Tensor | None]) -> Gradients:
         for index, grad in enumerate(tensors):
-            if grad is not None and grad.layout != torch.strided:
+            if grad is None:
+                continue
+            slot = self.slots[index]
+            if grad.layout != torch.strided:
                 raise ValueError(
-                    f"{self.slots[index].name} has a sparse gradient, whose shape is not static: "
+                    f"{slot.name} has a sparse gradient, whose shape is not static: "
                     "build its layer with sparse=False"
                 )
+            if grad.shape != slot.param.shape or grad.device != slot.param.device:
+                raise ValueError(f"the gradient of {slot.name} has another shape or device")
         return Gradients(tensors, False)
 
     def batches(self, rule: Rule | None = None) -> list[Batch]:
@@ -82,6 +95,23 @@ class Plan:
         """Take a step with each slot's own rule, or apply `rule` without counting a step."""
         for batch in self.batches(rule):
             batch.runner.run(batch.share(gradients), control)
+
+    def on_any_rank(self, flag: Tensor) -> Tensor:
+        """Whether the flag is set on any of the ranks that share the parameters."""
+        return flag
+
+    def paths(self) -> list[Path]:
+        return [choose(slot, None, self.backend)[1] for slot in self.slots]
+
+
+def make_plan(
+    groups: list[ParamGroup], slots: list[Slot], frozen: list[Tensor], backend: Backend
+) -> Plan:
+    if not any(is_dtensor(slot.param) for slot in slots):
+        return Plan(groups, slots, frozen, backend)
+    from static_optim.distributed.plan import ShardedPlan
+
+    return ShardedPlan(groups, slots, frozen, backend)
 
 
 def _members(groups: list[dict[str, Any]]) -> list[Tensor]:

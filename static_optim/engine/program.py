@@ -50,8 +50,8 @@ def dtype_of(node: fx.Node) -> torch.dtype:
 
 def trace(slot: Slot, rule: Rule, counts: bool) -> Program:
     """The slot's program, or `Unsupported` if its rule is not made of such parts."""
-    kinds = {PARAM: "elements", **dict.fromkeys(slot.state, "other")}
-    kinds |= dict.fromkeys(slot.elementwise, "elements") | dict.fromkeys(slot.scalars, "scalar")
+    known = dict.fromkeys(slot.elementwise, "elements") | dict.fromkeys(slot.scalars, "scalar")
+    kinds = {PARAM: "elements"} | {name: known.get(name, "other") for name in slot.state}
     dtypes = (slot.param.dtype, *(tensor.dtype for tensor in slot.state.values()))
     settings = repr((slot.mirror.constants, slot.mirror.positions))
     by_shape = _cache_for(rule, counts, tuple(kinds.items()), dtypes, settings)
@@ -80,6 +80,7 @@ class _ShapeSpy(TorchFunctionMode):
     _QUERIES = (
         *(Tensor.shape.__get__, Tensor.ndim.__get__),  # type: ignore[attr-defined]
         *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__, torch.numel),
+        *(Tensor.nelement, Tensor.ndimension, Tensor.is_contiguous),
     )
     asked = False
 
