@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from static_optim.optimizer import Optimizer
+from static_optim.ranges import Range
 from static_optim.schedules.curves import ScalePerParam
 
 Function = Callable[[int], float]
@@ -19,7 +21,7 @@ class Scheduler(LRScheduler):
 
     Call `step()` after each optimizer step, outside any compiled function. It writes plain floats
     into `param_groups`, so it works with any optimizer. A group that no curve selects keeps its
-    value.
+    value, and so does one whose algorithm has no weight decay, such as Hybrid's Sinkhorn groups.
 
     Args:
         optimizer: Its groups are selected by their "tags", a name or a list of names.
@@ -36,7 +38,7 @@ class Scheduler(LRScheduler):
         given = {"lr": lr, "weight_decay": weight_decay}
         self.schedules = {key: schedule for key, schedule in given.items() if schedule is not None}
         for key, schedule in self.schedules.items():
-            _check(key, schedule, optimizer.param_groups)
+            _check(key, schedule, _groups_with(key, optimizer))
         super().__init__(optimizer)
 
     def step(self, epoch: int | None = None) -> None:
@@ -56,18 +58,17 @@ class Scheduler(LRScheduler):
     def _move_to(self, step: int) -> None:
         if step < 0:
             raise ValueError(f"a scheduler's step must be at least 0, got {step}")
-        groups = self.optimizer.param_groups
         # Work out every value first, so that a bad one changes nothing.
         updates = [
             (group, key, _value(key, curve, group, step))
             for key, schedule in self.schedules.items()
-            for group in groups
+            for group in _groups_with(key, self.optimizer)
             if (curve := select(schedule, group)) is not None
         ]
         for group, key, value in updates:
             group[key] = value
         self.last_epoch = step
-        self._last_lr = [group["lr"] for group in groups]
+        self._last_lr = [group["lr"] for group in self.optimizer.param_groups]
 
 
 def select(schedule: Schedule, group: Mapping[str, Any]) -> Function | None:
@@ -78,6 +79,16 @@ def select(schedule: Schedule, group: Mapping[str, Any]) -> Function | None:
     if any(schedule[tag] is not schedule[tags[0]] for tag in tags):
         raise ValueError(f"one parameter group has the tags {tags}, which have different curves")
     return schedule[tags[0]] if tags else None
+
+
+def _groups_with(key: str, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    def varies(group: dict[str, Any]) -> bool:
+        if not isinstance(optimizer, Optimizer):
+            return key in group
+        allowed = optimizer._algorithm_of(group).ranges.get(key)
+        return isinstance(allowed, Range) and allowed.low < allowed.high
+
+    return list(filter(varies, optimizer.param_groups))
 
 
 def _tags(group: Mapping[str, Any]) -> list[str | None]:
@@ -95,7 +106,7 @@ def _value(key: str, curve: Function, group: Mapping[str, Any], step: int) -> fl
 
 
 def _check(key: str, schedule: Schedule, groups: list[dict[str, Any]]) -> None:
-    if any(key not in group for group in groups):
+    if not groups:
         raise ValueError(f"the optimizer has no {key} to schedule")
     for curve in schedule.values() if isinstance(schedule, Mapping) else [schedule]:
         if not callable(curve):

@@ -1,0 +1,112 @@
+"""Turns ModelZoo's optimizer block into one of our classes and its arguments."""
+
+import inspect
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import static_optim
+from static_optim.algorithms import lamb
+from static_optim.config.node import Node
+from static_optim.optimizer import Optimizer
+from static_optim.options import Options
+
+# ModelZoo gives this to any optimizer whose block has no learning rate.
+DEFAULT_LR = 0.1
+_GROUPING_KEYS = ("params", "adjust_learning_rate")
+
+
+@dataclass(frozen=True)
+class _Form:
+    """How `cerebras.pytorch.optim`'s class of some name differs from ours."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments that make ours compute what theirs does."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Their name for an argument, and ours."""
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """A flag of theirs, and the arguments that stand for it."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """A key for which Cerebras refuses all values but one."""
+    ignored: Mapping[str, Any] = field(default_factory=dict)
+    """A key that ModelZoo's own files carry and it ignores, and the value that is in force."""
+
+
+_ADAM = {"eps": 1e-6, "weight_decay": 0.0, "eps_before_correction": True}
+_CEREBRAS_FORMS = {
+    "Adadelta": _Form(),
+    "Adafactor": _Form(
+        {"variant": "cerebras", "eps": (1e-30, 1e-3)},
+        renamed={"decay_rate": "beta2_decay", "clip_threshold": "d"},
+        fixed={"beta1": None, "relative_step": False, "warmup_init": False},
+    ),
+    "Adagrad": _Form({"eps": 1e-6}),
+    "Adam": _Form(_ADAM, ignored={"correct_bias": True}),
+    "AdamW": _Form(_ADAM),
+    "Adamax": _Form({"eps": 1e-6}),
+    "ASGD": _Form(),
+    "Lamb": _Form({"eps": 1e-6, **lamb.CEREBRAS_FORM}, presets={"adam": lamb.NO_TRUST_RATIO}),
+    "Lion": _Form(),
+    "Muon": _Form({"weight_decay": 0.01, "adjust_lr_fn": "match_rms_adamw"}),
+    "NAdam": _Form(),
+    "RAdam": _Form({"eps": 1e-6}),
+    "RMSprop": _Form(),
+    "Rprop": _Form(),
+    "SGD": _Form({"dampen_first_step": True}),
+}
+
+
+def _classes() -> dict[str, type[Optimizer]]:
+    exports = {name: getattr(static_optim, name) for name in static_optim.__all__}
+    ours = {
+        name: export
+        for name, export in exports.items()
+        if isinstance(export, type) and issubclass(export, Optimizer) and export is not Optimizer
+    }
+    return ours | {f"Static{name}": export for name, export in ours.items()}
+
+
+def defaults_of(optimizer: type[Optimizer]) -> dict[str, Any]:
+    """The constructor's own settings. One that is required has `inspect.Parameter.empty`."""
+    _, *parameters = inspect.signature(optimizer).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+
+
+def read_optimizer(name: str, block: Node) -> tuple[str, type[Optimizer], dict[str, Any]]:
+    """The name as it is properly spelled, its class, and the arguments for it.
+
+    A name that Cerebras has too means their defaults and arithmetic. `StaticName` means ours.
+    """
+    classes = _classes()
+    name = block.choose(name, classes, "optimizer")
+    form = _CEREBRAS_FORMS.get(name, _Form())
+    defaults, options = defaults_of(classes[name]), typing.get_type_hints(Options)
+    types = typing.get_type_hints(classes[name].__init__) | options
+    argument_for = {key: key for key in defaults | options} | {
+        "learning_rate": "lr",
+        **form.renamed,
+    }
+
+    arguments = dict(form.defaults)
+    given: dict[str, Node] = {}
+    keys = [*argument_for, *form.presets, *form.fixed, *form.ignored, *_GROUPING_KEYS]
+    for key, node in block.fields(keys).items():
+        if key in form.ignored:
+            if node.read(bool) != form.ignored[key]:
+                node.warn(f"ignored, as in ModelZoo: for {name} it is always {form.ignored[key]}")
+        elif key in form.fixed:
+            if node.read(bool | float | None) is not form.fixed[key]:
+                node.fail(f"only {form.fixed[key]} is supported, as on Cerebras")
+        elif key in form.presets:
+            arguments.update(form.presets[key] if node.read(bool) else {})
+        elif key in argument_for:
+            argument = argument_for[key]
+            if given.setdefault(argument, node) is not node:
+                node.fail(f"it sets the same thing as {given[argument].path}")
+            arguments[argument] = node.read(types[argument])
+
+    for key, default in defaults.items():
+        if default is inspect.Parameter.empty and key not in arguments:
+            block.fail(f"it needs {key!r}")
+    return name, classes[name], arguments
