@@ -51,14 +51,15 @@ def weights(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def train(optimizer, steps, gradient_scale=1.0):
+def train(optimizer, steps, gradient_scale=1.0, steady_steps=0):
     """The second group's rate falls. Its first parameter sits out every third step."""
     for step in steps:
         generator = torch.Generator().manual_seed(step)
         for index, param in enumerate(weights(optimizer)):
             grad = gradient_scale * torch.randn(param.shape, generator=generator, dtype=param.dtype)
             param.grad = None if index == 1 and step % 3 == 0 else grad
-        optimizer.param_groups[1]["lr"] *= 0.95
+        if step >= steady_steps:
+            optimizer.param_groups[1]["lr"] *= 0.95
         optimizer.step()
 
 

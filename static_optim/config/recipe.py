@@ -129,7 +129,7 @@ class Recipe:
 
     def _warn_of_idle_settings(self) -> None:
         lr_is_scheduled = any(one.key == "lr" for one in self.schedules)
-        if not lr_is_scheduled:
+        if not (lr_is_scheduled or any(type(one.curve) is ScalePerParam for one in self.schedules)):
             for scale in self.grouping.lr_scales.values():
                 scale.warn("ignored, as in ModelZoo, because there is no lr scheduler to scale")
         # Hybrid takes a block of settings for each of its algorithms.
