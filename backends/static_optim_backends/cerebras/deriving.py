@@ -1,0 +1,43 @@
+"""Derive a Cerebras optimizer from one of ours."""
+
+import functools
+import inspect
+from typing import Any, TypeVar
+
+import cerebras.pytorch as cstorch
+
+from static_optim import Optimizer
+from static_optim_backends.cerebras.adapter import Adapter
+from static_optim_backends.cerebras.signatures import DTYPES, yaml_signature
+
+Algorithm = TypeVar("Algorithm", bound=type[Optimizer])
+
+
+@functools.cache
+def for_cerebras(algorithm: Algorithm) -> Algorithm:
+    """The subclass of `algorithm` that Cerebras accepts, named `Static` plus its name.
+
+    It has the same arguments, arithmetic and checkpoints. ModelZoo finds it once it exists.
+    """
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Optimizer)):
+        raise TypeError(f"expected a subclass of static_optim.Optimizer, got {algorithm!r}")
+    if issubclass(algorithm, Adapter):
+        return algorithm
+
+    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+        # ModelZoo passes `params` by name, whatever the algorithm calls it, and dtypes as text.
+        if "params" in kwargs and not args:
+            args = (kwargs.pop("params"),)
+        if isinstance(dtype := kwargs.get("state_dtype"), str):
+            kwargs["state_dtype"] = DTYPES.get(dtype, dtype)
+        algorithm.__init__(self, *args, **kwargs)
+
+    initialize.__signature__ = yaml_signature(algorithm)  # type: ignore[attr-defined]
+    namespace = {
+        "__init__": initialize,
+        "__signature__": inspect.signature(algorithm),
+        "__doc__": algorithm.__doc__,
+        "__module__": __package__,
+    }
+    bases = (Adapter, algorithm, cstorch.optim.Optimizer)
+    return type(cstorch.optim.Optimizer)(f"Static{algorithm.__name__}", bases, namespace)

@@ -1,0 +1,185 @@
+"""Trace a training step on the CSX backend, lower it to CIRH, and say what is wrong."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from traceback import FrameSummary
+from typing import Any
+
+import cerebras.pytorch as cstorch
+from torch import Tensor, nn
+
+from .. import blame
+from ..findings import Finding, Kind
+from ..subject import Observation, Subject, named_tensors
+from . import adapting, cirh, internals
+from .recording import Call, Recording
+
+_ARTIFACTS = "artifacts"
+_REFUSED = re.compile(
+    r"does not yet support `(?P<traced>[^(`]+)|failed to legalize operation '(?P<lowered>[^']+)'"
+)
+_READ = re.compile("aten::_local_scalar_dense|Trying to materialize a tensor")
+_DYNAMIC = re.compile(r"aten::_?(nonzero|masked_select|unique|bincount|repeat_interleave)")
+
+
+def lower(subject: Subject) -> Observation:
+    """Takes over the process: call it through `isolated`."""
+    observation = Observation()
+    with internals.without_cluster() as graphs:
+        try:
+            observation.findings += _Lowering(subject).faults(graphs)
+        except Exception as error:
+            observation.findings.append(_refusal(subject, error))
+    observation.compiles = len(graphs)
+    if traced := _traced_graph():
+        observation.graphs["step-1.torch.mlir"] = traced
+    if graphs:
+        observation.graphs["step-1.cirh.mlir"] = graphs[0]
+    return observation
+
+
+class _Loss(nn.Module):
+    """Lets the workload's loss see the model itself, which `cstorch.compile` would hide."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.model = subject.new_model()
+        self.loss = subject.workload.loss
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.loss(self.model, batch)
+
+
+class _Lowering:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.backend = internals.lowering_backend(_ARTIFACTS)
+        self.loss = _Loss(subject)
+        self.compiled = cstorch.compile(self.loss, self.backend)
+        self.optimizer = adapting.new_optimizer(subject, self.loss.model)
+        self.scheduler = None
+        if all(group.get("lr") is not None for group in self.optimizer.param_groups):
+            peak = float(self.optimizer.param_groups[0]["lr"])
+            self.scheduler = cstorch.optim.lr_scheduler.LinearLR(
+                self.optimizer, 0.0, peak, total_iters=subject.steps
+            )
+        self.recordings: list[Recording] = []
+
+    def faults(self, graphs: list[str]) -> Iterator[Finding]:
+        step = cstorch.trace(self._step)
+        loader = cstorch.utils.data.DataLoader(list, [self.subject.new_batch()])
+        for batch in cstorch.utils.data.DataExecutor(loader, num_steps=1):
+            earlier = self._name_tensors()
+            cstorch.step_closure(lambda loss: None)(step(self.compiled, batch))
+            if self.scheduler is not None:
+                cstorch.trace(self.scheduler.step)()
+            carried = internals.graph_names(self.backend)
+
+        if not graphs or not graphs[0].strip():
+            yield Finding(Kind.NOT_LOWERED, self.subject.location, "The step's CIRH is empty.")
+            return
+        inputs, outputs = cirh.inputs_and_outputs(graphs[0])
+        for name, tensor in self._tensors().items():
+            # An attribute that the step only overwrites, such as a norm to log, may be dropped.
+            matters = name in earlier and (name in inputs or not name.startswith("self."))
+            written = tensor in self.recordings[0].writers
+            if matters and written and carried.get(id(tensor)) not in outputs:
+                yield self._lost_update(name, tensor)
+        yield from _half_products(_traced_graph())
+
+        # Trace the later steps too, and leave the loop before they are lowered.
+        for batch in cstorch.utils.data.DataExecutor(loader, num_steps=1):
+            for number in range(2, self.subject.steps + 1):
+                internals.forget_cast_weights()
+                step(self.loss, batch)
+                if drift := self._drift(number):
+                    yield drift
+                    break
+            break
+
+    def _step(self, forward: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        loss = forward(batch)
+        loss.backward()
+        self.recordings.append(Recording())
+        with self.recordings[-1]:
+            adapting.step(self.optimizer, loss)
+        self.optimizer.zero_grad()
+        return loss
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The parameters, their state, and the optimizer's attributes, as far as on the device."""
+        attributes = vars(adapting.unwrapped(self.optimizer)).items()
+        found = {f"self.{key}": value for key, value in attributes if isinstance(value, Tensor)}
+        found |= named_tensors(self.loss.model, self.optimizer)
+        return {name: tensor for name, tensor in found.items() if not tensor.is_cpu}
+
+    def _name_tensors(self) -> set[str]:
+        """Name those that the backend has not, to see if the graph reads them. Returns all names."""
+        tensors, carried = self._tensors(), internals.graph_names(self.backend)
+        for name, tensor in tensors.items():
+            if name.startswith("self.") and id(tensor) not in carried:
+                internals.name_in_graph(tensor, name)
+        return set(tensors)
+
+    def _lost_update(self, name: str, tensor: Tensor) -> Finding:
+        return Finding(
+            Kind.NOT_LOWERED,
+            self.recordings[0].writers[tensor] or self.subject.location,
+            f"The new value of {name} is not an output of the graph, so every step would start "
+            "from the old one.",
+            "Keep it in state[p], or return the tensor itself, not a copy, from state_dict().",
+        )
+
+    def _drift(self, number: int) -> Finding | None:
+        """Cerebras traces one step and repeats it, so a later step that differs never happens."""
+        firsts, laters = self.recordings[0].calls, self.recordings[-1].calls
+        for first, later in itertools.zip_longest(firsts, laters, fillvalue=Call("nothing", None)):
+            if first.text != later.text:
+                odd_one = first if len(firsts) > len(laters) else later
+                return Finding(
+                    Kind.RECOMPILE,
+                    odd_one.location or self.subject.location,
+                    f"Step {number} calls {later.text} where step 1 calls {first.text}, and "
+                    "Cerebras repeats step 1.",
+                )
+        return None
+
+
+def _traced_graph() -> str:
+    saved = next(Path(_ARTIFACTS).rglob("torch.mlir"), None)
+    return saved.read_text() if saved else ""
+
+
+def _half_products(traced: str) -> Iterator[Finding]:
+    stacks = cirh.stacks_through(internals.HALF_CAST, traced)
+    lines = [blame.innermost(stack) for stack in stacks if not _is_forward_pass(stack)]
+    for line in dict.fromkeys(filter(None, lines)):
+        yield Finding(
+            Kind.MISMATCH,
+            line,
+            "Cerebras casts the float32 operands of this product to half precision.",
+            "Use torch.ops.aten.matmul, which keeps float32, or cast the operands yourself.",
+        )
+
+
+def _is_forward_pass(stack: list[FrameSummary]) -> bool:
+    """Whether the innermost module was running its `forward`, not a hook."""
+    callees = [inner for outer, inner in itertools.pairwise(stack) if outer.name == "_call_impl"]
+    return bool(callees) and callees[-1].name == "forward"
+
+
+def _refusal(subject: Subject, error: Exception) -> Finding:
+    text, location = str(error), blame.raised_at(error) or subject.location
+    if dynamic := _DYNAMIC.search(text):
+        message = f"The shape that {dynamic[0]} returns depends on the data."
+        return Finding(Kind.DYNAMIC_SHAPE, location, message)
+    if _READ.search(text):
+        if "Called with: (Bool" in text:
+            return Finding(Kind.BRANCH, location, "Python branches on the value of a tensor.")
+        return Finding(Kind.HOST_READ, location, "The value of a tensor is read on the host.")
+    if refused := _REFUSED.search(text):
+        operation = refused["traced"] or refused["lowered"]
+        return Finding(Kind.NOT_LOWERED, location, f"Cerebras cannot lower {operation}.")
+    return subject.failure(error)
