@@ -13,7 +13,7 @@ import torch_xla
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch_xla import runtime
-from torch_xla.core import xla_builder, xla_op_registry
+from torch_xla.core import xla_builder, xla_model, xla_op_registry
 from torch_xla.distributed.spmd import ShardingType
 
 _XLAC = torch_xla._XLAC
@@ -44,6 +44,15 @@ def replicate(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if not _XLAC._get_xla_sharding_spec(tensor):
             _XLAC._xla_mark_sharding(tensor, _XLAC.OpSharding([], [], [], ShardingType.REPLICATED))
+
+
+def replica_count() -> int:
+    """How many copies of the model `torch_xla.launch` runs. Under SPMD there is one."""
+    return runtime.world_size()
+
+
+def sum_over_replicas(tensor: Tensor) -> Tensor:
+    return xla_model.all_reduce(xla_model.REDUCE_SUM, tensor)
 
 
 class Float32Products(TorchFunctionMode):

@@ -29,8 +29,9 @@ class Subject:
 
     @property
     def takes_model(self) -> bool:
-        """A factory whose first argument is named `model` gets the model, not its parameters."""
-        return next(iter(inspect.signature(self.factory).parameters), None) == "model"
+        """Whether the factory's first argument is named `model` or annotated as a `Module`."""
+        first = next(iter(inspect.signature(self.factory).parameters.values()), None)
+        return first is not None and (first.name == "model" or "Module" in str(first.annotation))
 
     @property
     def location(self) -> Location:

@@ -38,7 +38,7 @@ def check(
 
     Args:
         factory: An optimizer class, or a function from parameters to an optimizer. If its first
-            argument is named `model`, it is given the model instead.
+            argument is named `model` or annotated as a `Module`, it is given the model instead.
         backends: Any of "compile", "xla" and "cerebras". Checking "compile" empties Dynamo's
             caches, as `torch.compiler.reset()` does.
         arguments: Keyword arguments for the factory.
