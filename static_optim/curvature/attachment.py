@@ -18,6 +18,8 @@ from static_optim.curvature.layers import Layer, LayerReport, find_layers
 from static_optim.curvature.products import exact_product, fast_product
 from static_optim.curvature.recorder import Recorder
 from static_optim.curvature.replicas import Replicas
+from static_optim.distributed.layout import is_dtensor
+from static_optim.engine.binding import Member
 from static_optim.state import complete
 
 
@@ -56,7 +58,7 @@ class AttachedOptimizer(Optimizer):
 
     @staticmethod
     def check_param(param: Tensor, group: Group) -> None:
-        if hasattr(param, "placements"):
+        if is_dtensor(param):
             raise ValueError(
                 "it is a DTensor, and the factors need whole layers on every rank. "
                 "Use DistributedDataParallel, or Muon or Hybrid for a sharded model"
@@ -108,7 +110,7 @@ class AttachedOptimizer(Optimizer):
             why = "not in the optimizer" if layer.weight.requires_grad else "frozen"
             return LayerReport(name, False, f"its weight is {why}")
         if name != layer.name:
-            return LayerReport(name, True, f"it shares the factors of {layer.name!r}")
+            return LayerReport(name, True, f"it shares the weight of {layer.name!r}")
         parts = [
             f"{side} factor of size {size}" + (", diagonal" if rows < size else "")
             for side, (_, rows, size) in zip(SIDES, self._recorders[layer].shapes, strict=False)
@@ -125,11 +127,8 @@ class AttachedOptimizer(Optimizer):
     def preinitialize(self) -> None:
         if self._constructing:
             return
-        layers = list(dict.fromkeys(x for x in self._found.values() if isinstance(x, Layer)))
-        self._layer_of = {layer.weight: layer for layer in layers}
-        self._biases = {layer.bias for layer in layers if layer.bias is not None}
         super().preinitialize()
-
+        layers = self._layers()
         self._clock.follow(self.global_step)
         self._product = exact_product if self.options.backend == "plain" else fast_product
         slots = self._plan.slots
@@ -153,6 +152,14 @@ class AttachedOptimizer(Optimizer):
             self._hooks = None
         self._hooks = self._hooks or Hooks(layers, self._token)
         self._hooks.connect(recorders)
+
+    def _layers(self) -> list[Layer]:
+        return list(dict.fromkeys(x for x in self._found.values() if isinstance(x, Layer)))
+
+    def _follow_parameters(self) -> tuple[list[Member], list[Tensor]]:
+        self._layer_of = {layer.weight: layer for layer in self._layers()}
+        self._biases = {layer.bias for layer in self._layers() if layer.bias is not None}
+        return super()._follow_parameters()
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, State]:
         declared = self.declare(param, group)
@@ -178,7 +185,8 @@ class AttachedOptimizer(Optimizer):
     def _follow_model(self) -> None:
         """Called by the hooks, which run before the step that would notice a moved model."""
         if self._hooks is not None and self._hooks.are_left_behind():
-            self.preinitialize()
+            self._staleness.stale = True
+            self._gather()
 
     def _warn_of_substituted_weight(self) -> None:
         warnings.warn(

@@ -60,6 +60,11 @@ def find_layers(model: nn.Module, trained: Container[Tensor]) -> dict[str, Layer
             else:
                 found[name] = f"it uses the weight of {layer.name!r} in another shape"
 
+    # An embedding tied to the head is preconditioned with it.
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and module.weight in by_weight:
+            found[name] = by_weight[module.weight]
+
     biases: set[Tensor] = set()
     for weight, layer in by_weight.items():
         bias, *others = (dict(module.named_parameters()).get("bias") for module in layer.modules)

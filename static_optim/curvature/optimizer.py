@@ -161,9 +161,9 @@ class CurvatureOptimizer(AttachedOptimizer):
         states = [slots[block.weight].state for block in blocks]
         settings = _settings([slots[block.weight] for block in blocks])
         staged = [tensor for block in blocks for tensor in block.recorder.sums()]
-        ranks = self._replicas.count()
+        ranks = self._replicas.count(staged[0])
 
-        def blended() -> list[Tensor]:
+        def blended() -> "list[Tensor]":  # quoted, or torch 2.4 cannot trace it
             sums = self._replicas.add_up(staged)
             return [
                 matrix

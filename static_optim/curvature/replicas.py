@@ -8,21 +8,33 @@ from torch import Tensor
 
 
 class Replicas:
-    """The ranks of `group`, or all ranks if it is None. Outside torch.distributed there is one."""
+    """The ranks of `group`, or all ranks if it is None. Outside torch.distributed there is one.
+
+    XLA counts its own replicas, which exist with or without torch.distributed.
+    """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         self.group = None if group is None or group is dist.group.WORLD else group
 
-    def count(self) -> int:
+    def count(self, like: Tensor) -> int:
+        if like.is_xla and self.group is None:
+            from static_optim_backends import xla
+
+            return xla.replica_count()
         distributed = dist.is_available() and dist.is_initialized()
         return dist.get_world_size(self.group) if distributed else 1
 
     def add_up(self, tensors: list[Tensor]) -> list[Tensor]:
         """Each tensor summed over the ranks, all in one collective."""
-        if self.count() == 1:
+        if self.count(tensors[0]) == 1:
             return tensors
         flat = torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
-        dist.all_reduce(flat, group=self.group)
+        if flat.is_xla and self.group is None:
+            from static_optim_backends import xla
+
+            flat = xla.sum_over_replicas(flat)
+        else:
+            dist.all_reduce(flat, group=self.group)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [parts[i].view(tensor.shape).to(tensor) for i, tensor in enumerate(tensors)]
 

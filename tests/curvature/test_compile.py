@@ -1,0 +1,58 @@
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from static_optim import KFAC, Hadron
+from tests.curvature.common import assert_same_run, batch, loss_of, network
+
+SETTINGS = {"lr": 0.03, "TCov": 2, "sweeps": 1}
+pytestmark = pytest.mark.filterwarnings("error:.*statistics")
+
+
+def run(model, optimizer, wrap_model=lambda f: f, wrap_step=lambda f: f, shape=(8, 2, 4, 4)):
+    def finish():
+        optimizer.step()
+        optimizer.zero_grad()
+
+    forward, finish = wrap_model(model), wrap_step(finish)
+    for step in range(5):
+        optimizer.param_groups[0]["damping"] = 0.01 * (step + 1)
+        loss_of(forward, batch(step, shape=shape)).backward()
+        finish()
+    return optimizer
+
+
+def compiler(backend="aot_eager"):
+    counter = CompileCounterWithBackend(backend)
+    return counter, lambda function: torch.compile(function, backend=counter, fullgraph=True)
+
+
+def test_a_hooked_model_compiles_once_even_if_it_was_cast_later():
+    counter, compiled = compiler()
+    model, twin = network(torch.float32, inplace=True), network()
+    optimizer = KFAC(model, **SETTINGS)
+
+    def checkpointed(model):
+        return compiled(lambda x: checkpoint(model, x, use_reentrant=False))
+
+    run(model.double(), optimizer, wrap_model=checkpointed)
+    assert counter.frame_count == 1
+    assert_same_run(optimizer, run(twin, KFAC(twin, **SETTINGS)))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [(Hadron, {"srm_gamma": 0.5}), (KFAC, {"solver": "eigh", "TInv": 3})]
+)
+def test_the_step_compiles_once_and_branches_in_the_graph(algorithm, settings):
+    counter, compiled = compiler()
+    runs = []
+    for wrap in (compiled, lambda step: step):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 4).double()
+        optimizer = algorithm(model, skip_nonfinite=True, **SETTINGS, **settings)
+        runs.append(run(model, optimizer, wrap_step=wrap, shape=(8, 3)))
+    (graph,) = counter.graphs
+    assert sum(node.target is torch.ops.higher_order.cond for node in graph.graph.nodes) == 2
+    assert_same_run(*runs)
