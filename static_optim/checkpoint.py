@@ -3,10 +3,12 @@
 The stamp is in the groups because torch.distributed.checkpoint drops other top-level keys.
 """
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from static_optim.engine.binding import named_params
@@ -42,6 +44,10 @@ def _plain(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value  # sheds the compiler's marks
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
 @dataclass
 class Checkpoint:
     """A state dict that has been found to fit an optimizer."""
@@ -53,7 +59,12 @@ class Checkpoint:
     def copy_into(self, optimizer: "Optimizer") -> None:
         """Existing tensors are kept, so compiled and captured graphs stay valid."""
         for group, settings in zip(optimizer.param_groups, self.settings, strict=True):
-            group.update(settings)
+            for key, value in settings.items():
+                held = group.get(key)
+                if isinstance(held, Tensor) and held.numel() == 1 and _is_number(value):
+                    assign(held, value.reshape(()) if isinstance(value, Tensor) else value)
+                else:
+                    group[key] = copy.deepcopy(value)
         for param, specs, saved in self.state:
             held = optimizer.state[param]
             if not (saved or held):
@@ -83,9 +94,8 @@ def read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> Checkpoint:
     for index, saved_group in enumerate(saved_groups):
         _read_group(optimizer, index, saved_group, state_dict["state"], checkpoint)
 
-    first = saved_groups[0]
-    if "saved_by" in first:
-        checkpoint.counters = {name: first[name] for name in COUNTERS}
+    if saved_groups and "saved_by" in saved_groups[0]:
+        checkpoint.counters = {name: saved_groups[0][name] for name in COUNTERS}
     else:
         steps = [int(saved[STEP]) for _, _, saved in checkpoint.state if saved]
         checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
@@ -95,29 +105,25 @@ def read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> Checkpoint:
 def _read_group(
     optimizer: "Optimizer",
     index: int,
-    saved_group: Mapping[str, Any],
+    saved_group: Any,
     saved_state: Mapping[Any, Any],
     checkpoint: Checkpoint,
 ) -> None:
     group = optimizer.param_groups[index]
     algorithm = optimizer._algorithm_of(group)
-    keys = saved_group.get("params", ()) if isinstance(saved_group, Mapping) else ()
-    if not isinstance(saved_group, Mapping) or len(keys) != len(group["params"]):
-        raise ValueError(
-            f"its group {index} has {len(keys)} parameters "
-            f"and the optimizer's has {len(group['params'])}"
-        )
-    settings = {key: value for key, value in saved_group.items() if key not in ("params", *STAMP)}
-    states = [
-        {name: value for name, value in saved_state.get(key, {}).items() if value is not None}
-        for key in keys
-    ]
+    if not isinstance(saved_group, Mapping):
+        raise ValueError(f"its group {index} is a {type(saved_group).__name__}, not a dict")
     ours = "saved_by" in saved_group
     if ours:
         _check_stamp(saved_group, algorithm.checkpoint_name())
-    else:
-        settings.setdefault("maximize", False)
-        algorithm.adopt(settings, states)
+    states = _states_of(saved_group, saved_state, index, len(group["params"]))
+    settings = {key: value for key, value in saved_group.items() if key not in ("params", *STAMP)}
+    if not (ours or _has_lost_its_stamp(settings, states, optimizer._defaults_of(group))):
+        settings = {"maximize": False} | {k: _as_python(value) for k, value in settings.items()}
+        try:
+            algorithm.adopt(settings, states)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"it is not a checkpoint of {algorithm.__name__}: {error!r}") from None
     fault = "it is cut short" if ours else f"it is not a checkpoint of {algorithm.__name__}"
     if missing := sorted(optimizer._defaults_of(group).keys() - settings.keys()):
         raise ValueError(f"group {index} lacks {missing}: {fault}")
@@ -140,6 +146,41 @@ def _read_group(
         check_shapes(saved, specs, param, name)
         checkpoint.state.append((param, specs, saved))
     checkpoint.settings.append(settings)
+
+
+def _states_of(
+    saved_group: Mapping[str, Any], saved_state: Mapping[Any, Any], index: int, count: int
+) -> list[dict[str, Any]]:
+    """A copy of each parameter's entry, for `adopt` to rewrite."""
+    keys = saved_group.get("params")
+    if not isinstance(keys, list | tuple):
+        raise ValueError(f"its group {index} has no list of 'params': it is cut short")
+    if len(keys) != count:
+        raise ValueError(
+            f"its group {index} has {len(keys)} parameters and the optimizer's has {count}"
+        )
+    entries = [saved_state.get(key, {}) for key in keys]
+    if not all(isinstance(entry, Mapping) for entry in entries):
+        raise ValueError(f"the state of its group {index} is not a dict for each parameter")
+    return [{name: value for name, value in e.items() if value is not None} for e in entries]
+
+
+def _has_lost_its_stamp(
+    settings: Mapping[str, Any], states: list[dict[str, Any]], defaults: Mapping[str, Any]
+) -> bool:
+    """torch's `flatten_optimizer_state_dict` drops it. No other library counts steps as we do."""
+    steps = [state.get(STEP) for state in states if state]
+    counted = [isinstance(s, Tensor) and (s.shape, s.dtype) == ((1,), torch.int32) for s in steps]
+    return all(counted) and defaults.keys() <= settings.keys()
+
+
+def _as_python(setting: Any) -> Any:
+    """Cerebras saves a group's numbers and flags as tensors, and its tags as a set."""
+    if isinstance(setting, Tensor) and setting.numel() == 1:
+        return setting.item()
+    if isinstance(setting, set):
+        return sorted(setting)  # older releases of torch load no set with weights_only=True
+    return type(setting)(map(_as_python, setting)) if type(setting) in (tuple, list) else setting
 
 
 def _check_stamp(saved_group: Mapping[str, Any], algorithm: str) -> None:

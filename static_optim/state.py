@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from static_optim.distributed import layout
 from static_optim.options import Configuration
 from static_optim.precision import HALF_DTYPES, compute_dtype
 
@@ -22,6 +23,7 @@ class State:
         initial: Its value before the first step; a tensor is broadcast to `shape`.
         shape: By default the parameter's. `()` declares one number, which a rule sees as a 0-d
             tensor and which is stored with shape `(1,)`: XLA recompiles when a 0-d one is 0 or 1.
+            Beside a DTensor, state whose sizes are each the parameter's or 1 is sharded like it.
         dtype: By default float32, or float64 beside a float64 parameter.
     """
 
@@ -57,6 +59,8 @@ def check_shapes(
         value, expected = held[key], spec.stored_shape(param)
         if not isinstance(value, Tensor | int | float):
             raise ValueError(f"state {key!r} of {name} must be a tensor, got {value!r}")
+        if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_complex()):
+            raise ValueError(f"state {key!r} of {name} must be dense and real")
         shape = tuple(value.shape) if isinstance(value, Tensor) else ()
         if shape != expected and not (shape == () and spec.shape == ()):
             raise ValueError(f"state {key!r} of {name} has shape {shape}, expected {expected}")
@@ -77,6 +81,8 @@ def conform(held: MutableMapping[str, Any], specs: Mapping[str, State], param: T
 def allocate(spec: State, param: Tensor, value: float | Tensor) -> Tensor:
     if spec.shape is None and param.device.type in ("cpu", "cuda", "meta"):
         return assign(torch.empty_like(param, dtype=spec.dtype, requires_grad=False), value)
+    if _is_sharded(spec, param):
+        return assign(layout.empty_beside(param, spec.stored_shape(param), spec.dtype), value)
     # A tensor made on a lazy device would be part of the first graph, which then compiles twice.
     on_host = torch.empty(spec.stored_shape(param), dtype=spec.dtype, device="cpu")
     return assign(on_host, value).to(param.device)
@@ -85,6 +91,8 @@ def allocate(spec: State, param: Tensor, value: float | Tensor) -> Tensor:
 def assign(target: Tensor, value: float | Tensor) -> Tensor:
     with torch.no_grad():
         if isinstance(value, Tensor):
+            if layout.is_dtensor(target) or layout.is_dtensor(value):
+                return layout.copy_between(target, value)
             return target.copy_(value)
         if target.is_xla:  # fill_ would be recorded, with the value as a constant
             return target.copy_(torch.full(target.shape, value, dtype=target.dtype))
@@ -100,9 +108,23 @@ def new_scalar(dtype: torch.dtype, device: torch.device, value: Tensor | None = 
 def _fits(value: Any, spec: State, param: Tensor) -> bool:
     if not isinstance(value, Tensor) or (value.dtype, value.device) != (spec.dtype, param.device):
         return False
+    sharded = _is_sharded(spec, param)
+    expected = layout.placement_beside(param, spec.stored_shape(param)) if sharded else None
+    if layout.placement_of(value) != expected:
+        return False
     if spec.shape is not None:
         return value.shape == spec.stored_shape(param)
+    value, param = layout.local(value), layout.local(param)
     return not is_dense(param) or same_order(value, param)
+
+
+def _is_sharded(spec: State, param: Tensor) -> bool:
+    """Beside a DTensor, other state is an ordinary tensor, the same on every rank."""
+    if not layout.is_dtensor(param) or spec.shape is None:
+        return layout.is_dtensor(param)
+    return 0 < len(spec.shape) == param.ndim and all(
+        size in (1, whole) for size, whole in zip(spec.shape, param.shape, strict=True)
+    )
 
 
 def is_dense(tensor: Tensor) -> bool:

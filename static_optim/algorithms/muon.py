@@ -1,5 +1,6 @@
 """Muon (Jordan et al., 2024)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,20 @@ def momentum_direction(
     """The new moving average of the gradient, and the direction that it gives."""
     buffer = momentum * buffer + (1 - momentum) * grad
     return buffer, momentum * buffer + (1 - momentum) * grad if nesterov else buffer
+
+
+def orthogonal_update(direction: Tensor, hp: Hyperparameters) -> Tensor:
+    """The one part of Muon that needs whole matrices."""
+    matrices = direction.reshape(matrix_shape(direction.shape, hp["stacked"], hp["heads"]))
+    update = orthogonalize(matrices, hp["ns_coefficients"], hp["ns_steps"], hp["eps"])
+    return update.reshape(direction.shape)
+
+
+def descend(param: Tensor, update: Tensor, shape: Sequence[int], hp: Hyperparameters) -> Tensor:
+    """The new value of `param`, which is all or a shard of a tensor of `shape`."""
+    _, rows, columns = matrix_shape(shape, hp["stacked"], hp["heads"])
+    step_size = hp["lr"] * lr_adjustment(rows, columns, hp["adjust_lr_fn"])
+    return param * (1 - hp["lr"] * hp["weight_decay"]) - step_size * update
 
 
 class Muon(Optimizer):
@@ -116,12 +131,8 @@ class Muon(Optimizer):
         buffer, direction = momentum_direction(
             state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"]
         )
-        count, rows, columns = matrix_shape(param.shape, hp["stacked"], hp["heads"])
-        matrices = direction.reshape(count, rows, columns)
-        update = orthogonalize(matrices, hp["ns_coefficients"], hp["ns_steps"], hp["eps"])
-        step_size = hp["lr"] * lr_adjustment(rows, columns, hp["adjust_lr_fn"])
-        decayed = param * (1 - hp["lr"] * hp["weight_decay"])
-        return decayed - step_size * update.reshape(param.shape), {"momentum_buffer": buffer}
+        update = orthogonal_update(direction, hp)
+        return descend(param, update, param.shape, hp), {"momentum_buffer": buffer}
 
     @classmethod
     def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:

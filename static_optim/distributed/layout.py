@@ -3,7 +3,10 @@
 DTensor has moved between releases and is slow to import, so it is known here by its methods.
 """
 
+import functools
 import itertools
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,44 +22,56 @@ class Axis:
     """One axis of a device mesh, as this rank sees it."""
 
     group: Any  # the ProcessGroup of the ranks along it
+    name: str  # of the group, which meshes share with their slices
     size: int
     position: int
     device_type: str
 
 
-@dataclass(frozen=True)
 class Layout:
-    """A tensor's whole shape, and the mesh axes that cut it up. An ordinary tensor has none."""
+    """A tensor's whole shape, and how mesh axes cut it up. An ordinary tensor has no axes.
 
-    shape: tuple[int, ...]
-    axes: tuple[Axis, ...] = ()
-    dims: tuple[int, ...] = ()  # the dimension that each axis cuts, after the axes before it
+    Attributes:
+        dims: The dimension that each axis cuts, after the axes before it have made their cuts.
+        boxes: The part of each rank that the axes span, the last axis counting fastest.
+        rank: This rank's index in `boxes`.
+    """
 
-    def box(self, positions: Sequence[int] | None = None) -> Box:
-        """The part held by the rank at `positions` along the axes, by default this rank."""
-        if positions is None:
-            positions = [axis.position for axis in self.axes]
-        spans = [range(size) for size in self.shape]
-        for axis, dim, position in zip(self.axes, self.dims, positions, strict=True):
-            chunk = -(-len(spans[dim]) // axis.size)  # as torch.chunk: the last may be empty
+    def __init__(
+        self, shape: Sequence[int], axes: Sequence[Axis] = (), dims: Sequence[int] = ()
+    ) -> None:
+        self.shape, self.axes, self.dims = tuple(shape), tuple(axes), tuple(dims)
+        self.boxes = _boxes(self.shape, tuple(axis.size for axis in axes), self.dims)
+        self.rank = 0
+        for axis in axes:
+            self.rank = self.rank * axis.size + axis.position
+        self.box = self.boxes[self.rank]
+        self.largest_part = math.prod(box_shape(self.boxes[0]))
+
+
+@functools.cache
+def _boxes(shape: tuple[int, ...], counts: tuple[int, ...], dims: tuple[int, ...]) -> list[Box]:
+    boxes = []
+    for positions in itertools.product(*map(range, counts)):
+        spans = [range(size) for size in shape]
+        for count, dim, position in zip(counts, dims, positions, strict=True):
+            chunk = -(-len(spans[dim]) // count)  # as torch.chunk cuts: the last may be empty
             spans[dim] = spans[dim][position * chunk : (position + 1) * chunk]
-        return tuple(slice(span.start, span.stop) for span in spans)
-
-    def boxes(self) -> list[Box]:
-        """Every rank's part, with the last axis counting fastest."""
-        return [self.box(at) for at in itertools.product(*(range(a.size) for a in self.axes))]
+        boxes.append(tuple(slice(span.start, span.stop) for span in spans))
+    return boxes
 
 
 def is_dtensor(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, not a copy. Any other tensor is returned as it is."""
-    if not is_dtensor(tensor):
-        return tensor
+    if not torch.compiler.is_dynamo_compiling():
+        # Private, but `to_local` makes a new view of a parameter's on every call.
+        return getattr(tensor, "_local_tensor", tensor)
     with torch.no_grad():
-        return tensor.to_local()  # type: ignore[attr-defined]
+        return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def placement_of(tensor: Any) -> Any:
@@ -67,25 +82,25 @@ def placement_of(tensor: Any) -> Any:
 def layout_of(tensor: Any) -> Layout:
     """The tensor's layout, or `ValueError` if it cannot be updated where it lies."""
     if not is_dtensor(tensor):
-        return Layout(tuple(tensor.shape))
+        return Layout(tensor.shape)
     mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
+    if mesh.get_coordinate() is None:
         raise ValueError("this rank is not in its device mesh")
-    cuts = [
-        (
-            Axis(mesh.get_group(index), mesh.size(index), coordinate[index], mesh.device_type),
-            tensor.placements[index].dim % tensor.ndim,
-        )
-        for index in _cutting_order(tensor)
-        if mesh.size(index) > 1
-    ]
-    axes, dims = zip(*cuts, strict=True) if cuts else ((), ())
-    layout = Layout(tuple(tensor.shape), axes, dims)
-    held, expected = tuple(local(tensor).shape), box_shape(layout.box())
-    if held != expected and not (0 in held and 0 in expected):
+    order = [index for index in _cutting_order(tensor) if mesh.size(index) > 1]
+    layout = Layout(
+        tensor.shape,
+        axes=[mesh_axis(mesh, index) for index in order],
+        dims=[tensor.placements[index].dim % tensor.ndim for index in order],
+    )
+    held, expected = tuple(local(tensor).shape), box_shape(layout.box)
+    if held != expected:
         raise ValueError(f"this rank's shard has shape {held}, where torch.chunk gives {expected}")
     return layout
+
+
+def mesh_axis(mesh: Any, index: int) -> Axis:
+    group, position = mesh.get_group(index), mesh.get_coordinate()[index]
+    return Axis(group, group.group_name, mesh.size(index), position, mesh.device_type)
 
 
 def _cutting_order(tensor: Any) -> list[int]:
@@ -109,20 +124,25 @@ def _cutting_order(tensor: Any) -> list[int]:
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(span.stop - span.start for span in box)
+    return tuple([span.stop - span.start for span in box])
+
+
+def placement_beside(param: Any, shape: tuple[int, ...]) -> Any:
+    """For a tensor that broadcasts against `param`: sharded wherever it has the same size."""
+    replicate = sys.modules[type(param).__module__].Replicate()
+    return param.device_mesh, tuple(
+        cut if cut.is_replicate() or shape[cut.dim] == param.shape[cut.dim] else replicate
+        for cut in param.placements
+    )
 
 
 def empty_beside(param: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
-    """A DTensor that broadcasts against `param`, sharded wherever it has the parameter's size."""
-    from torch.distributed.tensor.placement_types import Replicate
-
-    kept = [size == whole for size, whole in zip(shape, param.shape, strict=True)]
-    part = [held if keep else 1 for held, keep in zip(local(param).shape, kept, strict=True)]
-    placements = [p if p.is_replicate() or kept[p.dim] else Replicate() for p in param.placements]
+    """A DTensor of `shape`, placed by `placement_beside`."""
+    sizes = zip(shape, param.shape, local(param).shape, strict=True)
+    part = [held if size == whole else 1 for size, whole, held in sizes]
     sharded = type(param).from_local(
         torch.empty(part, dtype=dtype, device=param.device),
-        param.device_mesh,
-        placements,
+        *placement_beside(param, shape),
         run_check=False,
         shape=torch.Size(shape),
         stride=torch.empty(shape, device="meta").stride(),
@@ -130,12 +150,12 @@ def empty_beside(param: Any, shape: tuple[int, ...], dtype: torch.dtype | None) 
     return sharded.to(param.device)  # FSDP may keep it off the mesh's device
 
 
-def copy_between(target: Tensor, source: Any) -> None:
+def copy_between(target: Tensor, source: Any) -> Tensor:
     """`target.copy_(source)` for any two layouts. Only a change of sharding communicates."""
     if placement_of(target) == placement_of(source):
         part = local(source)
     else:
         whole = source.full_tensor() if is_dtensor(source) else source
-        part = whole.expand(target.shape)[layout_of(target).box()]
-    if part.numel() > 0:
-        local(target).copy_(part)
+        part = whole.expand(target.shape)[layout_of(target).box]
+    local(target).copy_(part)
+    return target

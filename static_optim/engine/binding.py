@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from static_optim.distributed.layout import is_dtensor, layout_of, placement_of
 from static_optim.engine.slots import Slot
 from static_optim.groups import ParamGroup
 from static_optim.precision import HALF_DTYPES
@@ -46,6 +47,8 @@ def survey(optimizer: "Optimizer") -> tuple[list[Member], list[Tensor]]:
                 if param.dtype not in _DTYPES or param.layout != torch.strided:
                     kind = param.dtype if param.dtype not in _DTYPES else param.layout
                     raise ValueError(f"it must be dense and real floating point, not {kind}")
+                if is_dtensor(param):
+                    layout_of(param)
                 algorithm.check_param(param, group)
             except ValueError as error:
                 raise ValueError(f"{algorithm.__name__} cannot update {name}: {error}") from None
@@ -63,11 +66,15 @@ def hand_over(state: StateTable, before: Sequence[Tensor], now: Sequence[Tensor]
     """Drop the state of parameters that have left, unless a moved or sharded copy replaced them."""
     present = set(now)
     for old, new in zip(before, now, strict=True) if len(before) == len(now) else ():
-        converted = (type(old), old.device, old.dtype) != (type(new), new.device, new.dtype)
-        if old not in present and converted and old.shape == new.shape and not state.get(new):
+        if old not in present and _is_converted(old, new) and not state.get(new):
             state[new] = state.get(old, {})
     for key in [key for key in state if isinstance(key, Tensor) and key not in present]:
         del state[key]
+
+
+def _is_converted(old: Tensor, new: Tensor) -> bool:
+    before, after = ((type(p), p.device, p.dtype, placement_of(p)) for p in (old, new))
+    return old.shape == new.shape and before != after
 
 
 def allocate_state(member: Member, state: StateTable) -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from static_optim.distributed.layout import is_dtensor
+from static_optim.torch_private import own_parameters
 
 _REMEDY = (
     "Build the optimizer after that, or put the new parameters in place of the old in "
@@ -37,7 +38,7 @@ class Homes:
         new = {param for param in params if param not in self._homes}
         self._homes = {param: self._homes.get(param, []) for param in params}
         for module in _live_modules() if new else ():
-            for name, param in _own_parameters(module).items():
+            for name, param in own_parameters(module).items():
                 if param in new:
                     self._homes[param].append((weakref.ref(module), name))
 
@@ -82,7 +83,7 @@ class Homes:
         for param, homes in self._homes.items():
             occupants: dict[Tensor, None] = {}
             for reference, name in homes:
-                occupant = _own_parameters(reference()).get(name)
+                occupant = own_parameters(reference()).get(name)
                 if occupant is param:
                     break
                 if isinstance(occupant, nn.Parameter):
@@ -111,7 +112,8 @@ def _is_conversion(old: Tensor, new: Tensor) -> bool:
 
 def _may_be_replaced(params: Sequence[Tensor]) -> bool:
     distributed = dist.is_available() and (dist.is_initialized() or dist.is_torchelastic_launched())
-    return distributed or "torch_xla" in sys.modules or any(param.is_meta for param in params)
+    bound_for_xla = "torch_xla" in sys.modules and not all(param.is_xla for param in params)
+    return distributed or bound_for_xla or any(param.is_meta for param in params)
 
 
 def _live_modules() -> list[nn.Module]:
@@ -120,7 +122,3 @@ def _live_modules() -> list[nn.Module]:
     objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
     is_module: Iterator[bool] = map(nn.Module.__subclasscheck__, map(type, again))
     return list(compress(objects, is_module))
-
-
-def _own_parameters(module: nn.Module | None) -> Any:
-    return getattr(module, "_parameters", {})

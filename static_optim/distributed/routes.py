@@ -1,0 +1,137 @@
+"""Choosing how each parameter is updated: with as little communication as its rule allows."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from static_optim.distributed import muon
+from static_optim.distributed.layout import Layout, layout_of, local
+from static_optim.distributed.runners import GatheringRunner, KernelSums, Sharding, StagedRunner
+from static_optim.distributed.stages import Stage, split
+from static_optim.engine.dispatch import Choice, Path, choose
+from static_optim.engine.plain import PlainRunner
+from static_optim.engine.program import trace
+from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
+from static_optim.engine.update import PARAM, stored
+from static_optim.options import Backend
+from static_optim.precision import compute_dtype
+from static_optim.state import is_dense
+
+RunnerType = Callable[[list[Slot], Rule | None, list[Sharding]], Runner]
+
+
+@dataclass
+class Route:
+    """Slots with equal runners and keys are updated together, and share their collectives."""
+
+    runner: RunnerType
+    key: Hashable
+    sharding: Sharding
+    path: Path
+
+
+def local_slot(slot: Slot) -> Slot:
+    state = {name: local(tensor) for name, tensor in slot.state.items()}
+    return Slot(
+        slot.name, local(slot.param), state, slot.scalars, slot.elementwise, slot.mirror, slot.rule
+    )
+
+
+def kernel_of(slot: Slot, rule: Rule | None) -> str | None:
+    return getattr(rule or slot.rule, "kernel", None)
+
+
+class Router:
+    """Finds routes for one rule, or for each slot's own if that is None.
+
+    A `backend` of None stands for a compiler, which must see only torch's operators.
+    """
+
+    def __init__(self, rule: Rule | None, backend: Backend | None) -> None:
+        self.rule, self.backend = rule, backend
+        self._stages: dict[Hashable, list[Stage]] = {}
+
+    def route(self, slot: Slot) -> Route:
+        layouts = {name: layout_of(tensor) for name, tensor in stored(slot).items()}
+        sharding, layout = Sharding(layouts), layouts[PARAM]
+        if not layout.axes:
+            return self._local(slot, sharding, self.backend)
+
+        if kernel_of(slot, self.rule) == "muon":
+            if muon.holds_whole_matrices(slot, layout):
+                empty = local(slot.param).numel() == 0
+                return self._local(slot, sharding, None if empty else self.backend)
+            key = (layout.axes, slot.param.device, compute_dtype(slot.param.dtype))
+            reason = "its shards are gathered on one rank"
+            return Route(muon.MuonRunner, key, sharding, self._plain_path(slot, reason))
+
+        sums = self._whole_tensor_sums(slot)
+        if sums == 0:
+            return self._local(slot, sharding, self.backend)
+        if sums is not None and (fused := self._fused_with_sums(slot, sharding)):
+            return fused
+        try:
+            sharding.stages = self._stages_of(slot, layouts)
+        except Unsupported as obstacle:
+            path = self._plain_path(slot, f"all its shards and state are gathered: {obstacle}")
+            return Route(GatheringRunner, None, sharding, path)
+        count = len(sharding.stages) - 1
+        path = self._plain_path(slot, f"its shards exchange sums (rounds: {count})")
+        return Route(StagedRunner, None, sharding, path)
+
+    def _whole_tensor_sums(self, slot: Slot) -> int | None:
+        """How many the rule has, or None if it would notice in other ways that it has a shard."""
+        try:
+            program = trace(slot, self.rule or slot.rule, counts=self.rule is None)
+        except Unsupported:
+            return None
+        return None if program.sees_shapes else len(program.sums)
+
+    def _local(self, slot: Slot, sharding: Sharding, backend: Backend | None) -> Route:
+        """The route of an ordinary tensor."""
+        if backend is None:
+            choice, path = Choice(PlainRunner), Path(slot.name, "plain", "nothing is to be fused")
+        else:
+            choice, path = choose(local_slot(slot), self.rule, backend)
+        return Route(_silent(choice.runner), choice.key, sharding, path)
+
+    def _fused_with_sums(self, slot: Slot, sharding: Sharding) -> Route | None:
+        if self.backend is None:
+            return None
+        part = local_slot(slot)
+        if part.param.is_cuda and not is_dense(part.param):  # other ranks might choose otherwise
+            raise ValueError(f"the shard of {slot.name} has gaps in memory: make it contiguous")
+        choice, path = choose(part, self.rule, self.backend)
+        if path.backend != "triton":
+            return None
+        return Route(_summing(choice.runner), choice.key, sharding, path)
+
+    def _stages_of(self, slot: Slot, layouts: dict[str, Layout]) -> list[Stage]:
+        tensors = stored(slot)
+        described = [(name, tensors[name].dtype, at.shape, at.dims) for name, at in layouts.items()]
+        key = (slot.rule, slot.mirror, *described)
+        if key not in self._stages:
+            self._stages[key] = split(slot, self.rule, layouts)
+        return self._stages[key]
+
+    def _plain_path(self, slot: Slot, reason: str) -> Path:
+        if self.backend == "triton":
+            raise ValueError(f'backend="triton" cannot update {slot.name}: {reason}')
+        return Path(slot.name, "plain", reason)
+
+
+# Cached, so that routes through one class compare equal.
+
+
+@functools.cache
+def _silent(runner: Callable[..., Runner]) -> RunnerType:
+    return lambda slots, rule, shardings: runner(slots, rule)
+
+
+@functools.cache
+def _summing(runner: Callable[..., Runner]) -> RunnerType:
+    def build(slots: list[Slot], rule: Rule | None, shardings: list[Sharding]) -> Runner:
+        layouts = [sharding.layouts[PARAM] for sharding in shardings]
+        return runner(slots, rule, KernelSums(layouts, slots[0].param.device))
+
+    return build

@@ -1,0 +1,196 @@
+"""A rule cut into stages that run on one rank's shards, with sums over the ranks in between.
+
+The rule is traced on the whole shapes, so it may ask for them. Elementwise operators then work on
+any part of their operands, and a sum over a dimension that is sharded ends a stage.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from static_optim.distributed.layout import Layout
+from static_optim.engine.slots import Rule, Slot, Tensors, Unsupported
+from static_optim.engine.update import PARAM, advance, stored
+from static_optim.hyperparameters import arrange
+from static_optim.precision import compute_dtype
+
+aten = torch.ops.aten
+_SUM = aten.sum.dim_IntList
+_UNTAGGED = (aten._to_copy, aten.clone, aten.full_like, aten.ones_like, aten.zeros_like)
+
+# For each mesh axis of the parameter, the dimension of a value that it cuts, counted from the end
+Cuts = tuple[int | None, ...]
+
+
+@dataclass
+class Stage:
+    """`function` maps the values that are alive before the stage to those alive after it."""
+
+    function: Callable[..., list[Tensor]]
+    sums: list[tuple[int, list[int]]]  # a value that is one rank's share, and its mesh axes
+    writes: dict[str, int]  # values to store now, since nothing later reads what they replace
+
+
+def first_values(tensors: Tensors, grad: Tensor, cells: list[Tensor]) -> list[Tensor]:
+    """What the first stage takes."""
+    return [*tensors.values(), grad, *cells]
+
+
+def split(slot: Slot, rule: Rule | None, layouts: Mapping[str, Layout]) -> list[Stage]:
+    """The stages of the slot's update, or `Unsupported` if it needs whole tensors."""
+    graph, inputs, outputs = _trace(slot, rule, layouts)
+    held = {name: _cuts_of(layouts[name], layouts[PARAM]) for name in stored(slot)}
+    cuts = dict.fromkeys(inputs, (None,) * len(layouts[PARAM].axes))
+    cuts |= zip(inputs, [*held.values(), held[PARAM]], strict=False)
+
+    computed = dict.fromkeys(inputs, -1)  # the stage in which each value is computed
+    ready = dict.fromkeys(inputs, 0)  # and the first that may use it
+    summed: dict[fx.Node, list[int]] = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            cuts[node], summed[node] = _propagate(node, cuts, len(held[PARAM]))
+            computed[node] = max((ready[operand] for operand in node.all_input_nodes), default=0)
+            ready[node] = computed[node] + bool(summed[node])
+
+    last_use = {node: max((computed.get(u, 0) for u in node.users), default=-1) for node in ready}
+    replaced = dict(zip(held, inputs, strict=False))
+    written = {name: max(ready[node], last_use[replaced[name]]) for name, node in outputs.items()}
+    for name, node in outputs.items():
+        _check_broadcast(node, cuts[node], _shape(replaced[name]), held[name])
+        last_use[node] = max(last_use[node], written[name] + 1)
+
+    stages, alive = [], inputs
+    for index in range(max(ready.values()) + 1):
+        nodes = [node for node in summed if computed[node] == index]
+        survivors = [node for node in (*alive, *nodes) if last_use[node] > index]
+        stages.append(
+            Stage(
+                _function(alive, nodes, survivors, slot.param.device),
+                sums=[(survivors.index(node), summed[node]) for node in nodes if summed[node]],
+                writes={
+                    name: survivors.index(node)
+                    for name, node in outputs.items()
+                    if written[name] == index
+                },
+            )
+        )
+        alive = survivors
+    return stages
+
+
+def _trace(
+    slot: Slot, rule: Rule | None, layouts: Mapping[str, Layout]
+) -> tuple[fx.Graph, list[fx.Node], dict[str, fx.Node]]:
+    def like(shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    mirror, changed = slot.mirror, []
+    tensors = {name: like(layouts[name].shape, t.dtype) for name, t in stored(slot).items()}
+    grad = like(layouts[PARAM].shape, compute_dtype(slot.param.dtype))
+    cells = [like((), mirror.vector.dtype) for _ in mirror.numbers]
+
+    def update(*values: Tensor) -> list[Tensor]:
+        given = dict(zip(tensors, values, strict=False))
+        grad, *cells = values[len(given) :]
+        hp = arrange(cells, mirror.positions, mirror.constants)
+        new = advance(rule or slot.rule, given, grad, hp, None, counts=rule is None)
+        changed.extend(new)
+        return list(new.values())
+
+    try:
+        graph = make_fx(update, _RESPELLED)(*first_values(tensors, grad, cells)).graph
+    except Exception as error:  # on whole tensors, a real fault is reported as it is
+        raise Unsupported(f"the rule cannot be traced: {error}") from None
+    for node in graph.nodes:
+        schema = str(getattr(node.target, "_schema", ""))
+        if node.op == "get_attr" or "(a" in schema:
+            raise Unsupported(f"the rule uses {node.target}, a constant, view or write in place")
+    graph.eliminate_dead_code()
+    *nodes, output = graph.nodes
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    return graph, inputs, dict(zip(changed, output.args[0], strict=True))
+
+
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, **dtype: Any) -> Tensor:
+    return _SUM(x, dim, keepdim, **dtype)
+
+
+def _mean(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    total = _sum(x, *args, **kwargs)
+    return total / (x.numel() // max(total.numel(), 1))
+
+
+def _norm(x: Tensor, order: float = 2, *args: Any, **kwargs: Any) -> Any:
+    return _sum(x * x, *args, **kwargs).sqrt() if order == 2 else NotImplemented
+
+
+_RESPELLED: dict[Any, Callable[..., Any]] = {
+    aten.sum.default: _sum,
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.linalg_vector_norm.default: _norm,
+}
+
+
+def _cuts_of(layout: Layout, param: Layout) -> Cuts:
+    dims = dict(zip(layout.axes, layout.dims, strict=True))
+    return tuple(dims[axis] - len(layout.shape) if axis in dims else None for axis in param.axes)
+
+
+def _propagate(node: Any, cuts: Mapping[fx.Node, Cuts], count: int) -> tuple[Cuts, list[int]]:
+    """How the node's value is cut, and the mesh axes along which it has yet to be summed."""
+    operands = node.all_input_nodes
+    result = tuple(
+        next((cuts[operand][axis] for operand in operands if cuts[operand][axis]), None)
+        for axis in range(count)
+    )
+    if not any(result):
+        return result, []
+    if node.target is _SUM:
+        operand, dims, keepdim = (*node.args, False)[:3]
+        ndim = len(_shape(operand))
+        over = [dim % ndim - ndim for dim in dims or range(ndim)]
+        dropped = [] if keepdim else over
+        remaining = tuple(
+            None if cut is None or cut in over else cut + sum(dim > cut for dim in dropped)
+            for cut in result
+        )
+        return remaining, [axis for axis, cut in enumerate(result) if cut in over]
+    if torch.Tag.pointwise not in node.target.tags and node.target.overloadpacket not in _UNTAGGED:
+        raise Unsupported(f"the rule uses {node.target}, which is not elementwise or a sum")
+    for operand in operands:
+        _check_broadcast(operand, cuts[operand], _shape(node), result)
+    return result, []
+
+
+def _check_broadcast(node: fx.Node, cuts: Cuts, shape: tuple[int, ...], target: Cuts) -> None:
+    """Require that a rank's part of `node` broadcasts to its part of a value of `shape`."""
+    sizes = (1,) * len(shape) + _shape(node)
+    for cut, wanted in zip(cuts, target, strict=True):
+        if cut is None:
+            fits = wanted is None or sizes[wanted] == 1
+        else:
+            fits = cut == wanted and sizes[cut] == shape[cut]
+        if not fits:
+            raise Unsupported("the rule combines tensors that are sharded differently")
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(node.meta["val"].shape)
+
+
+def _function(
+    given: list[fx.Node], nodes: list[fx.Node], returned: list[fx.Node], device: torch.device
+) -> Callable[..., list[Tensor]]:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"value_{index}") for index, node in enumerate(given)}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if "device" in node.kwargs:
+            copies[node].update_kwarg("device", device)
+    graph.output([copies[node] for node in returned])
+    return fx.GraphModule({}, graph).forward
