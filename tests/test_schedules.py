@@ -117,6 +117,13 @@ def test_a_group_added_later_joins_the_schedule():
     assert values(optimizer) == [0.25, 0.25]
 
 
+def test_it_can_follow_a_stock_scheduler_in_torchs_sequence():
+    optimizer = sgd()
+    parts = [lr_scheduler.ConstantLR(optimizer, 0.5), Scheduler(optimizer, lr=s.Linear(4, 0, 4))]
+    sequence = lr_scheduler.SequentialLR(optimizer, parts, milestones=[2])
+    assert trace(sequence, 5) == [0.25, 0.25, 4, 3, 2]
+
+
 def test_loading_sets_the_values_at_once(tmp_path):
     def build():
         return Scheduler(sgd(), lr=s.CosineDecay(1, 0, 9), weight_decay=s.Linear(0, 1, 8))

@@ -101,7 +101,10 @@ class Grouping:
             matches = [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
             if key in given and not matches:
                 given[key].fail(f"{globs} match no parameter; set model.lr_adjustment_groups")
-            for name in matches if scale != 1 else []:
+            if scale == 1:
+                continue
+            # ModelZoo also takes names that contain a match, such as those of weight norm.
+            for name in (name for name in names if any(match in name for match in matches)):
                 if scales.setdefault(name, scale) != scale:
                     raise ValueError(f"{name} is in two lr adjustment groups with different scales")
         return scales

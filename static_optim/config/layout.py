@@ -48,6 +48,11 @@ def find_blocks(root: Node, phase: int | None) -> Blocks:
 
     legacy = isinstance(optimizer.value, Mapping) and optimizer.get("optimizer_type")
     if not legacy:
+        if isinstance(optimizer.value, Mapping) and len(optimizer.value) > 1:
+            optimizer.fail(
+                "expected one optimizer name with its arguments under it, or an 'optimizer_type' "
+                f"beside them; got {list(optimizer.entries())}"
+            )
         name, arguments = optimizer.named_block("optimizer")
         return Blocks(name, arguments, schedulers, None, *map(precision.get, _CLIPPING))
 
@@ -98,16 +103,19 @@ def _trainers(root: Node) -> list[Node]:
         return [phase.get("trainer") or phase for phase in trainer.items()]
     if root.get("init"):
         return [root]
+    if root.get("optimizer"):
+        return []
     # Some tools keep a whole trainer under a key of their own.
     blocks = [node for node in root.entries().values() if isinstance(node.value, Mapping)]
     return [trainer for block in blocks if (trainer := block.get("trainer"))]
 
 
 def _refuse_near_misses(root: Node) -> None:
-    names = (*_USED, "trainer", "optimizer_type")
+    expected = _USED if root.get("optimizer") else (*_USED, "trainer", "optimizer_type")
+    absent = [name for name in expected if not spelling(name, root.entries())]
     for key, node in root.entries().items():
-        if nearest(key, names, cutoff=0.75):
-            node.choose(key, names, "key")
+        if not spelling(key, expected) and nearest(key, absent, cutoff=0.75):
+            node.choose(key, absent, "key")
 
 
 def _check_outer_keys(root: Node) -> None:

@@ -66,7 +66,10 @@ def _refuse_duplicates(mapping: yaml.MappingNode) -> None:
 
 def _decode(data: bytes) -> str:
     # Every key and value that matters is ASCII, so a comment in a Windows code page does no harm.
-    return data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    # YAML refuses the spaces of text pasted from a web page, and the tabs that JSON allows.
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    return text.replace("\t", " ") if text.lstrip().startswith("{") else text
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -63,8 +63,9 @@ class Node:
     def choose(self, name: object, names: Collection[str], kind: str) -> str:
         """The valid spelling of `name`, or an error that offers the nearest."""
         if (valid := spelling(name, names)) is None:
-            hint = f"; the nearest valid name is {nearest(name, names)!r}" if names else ""
-            self.fail(f"unknown {kind} {name!r}{hint}")
+            close = nearest(name, names, cutoff=0.3)
+            hint = f"the nearest valid name is {close!r}" if close else f"expected {list(names)}"
+            self.fail(f"unknown {kind} {name!r}; {hint}")
         return valid
 
     def entries(self) -> dict[str, "Node"]:

@@ -45,6 +45,11 @@ class Scheduler(LRScheduler):
         """Moves on by one step, or to the step `epoch`."""
         self._move_to(self.last_epoch + 1 if epoch is None else epoch)
 
+    def get_lr(self) -> list[Any]:
+        """The rates at the present step. torch's `SequentialLR` asks for them."""
+        self._move_to(self.last_epoch)
+        return self.get_last_lr()
+
     def state_dict(self) -> dict[str, Any]:
         """The position on the curves. The curves themselves come from the constructor."""
         return {"last_epoch": self.last_epoch}

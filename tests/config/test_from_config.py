@@ -280,6 +280,8 @@ BOTH_TAGS = [{"params": "*", "tag": "all"}, {"params": "head.*", "tag": "head"}]
         (sgd() | {"precision": {"max_gradient_value": 1}}, "clip_grad_value_"),
         ({"trainer": {"init": {"seed": 1}}}, "^trainer.init: it has no 'optimizer'"),
         ({"optimizer": {"SGD": {}, "momentum": 0.9}}, "expected one optimizer name"),
+        ({"optimizer": {"optimizer_type": None, "lr": 1}}, "or an 'optimizer_type'"),
+        ({"optimizer": "???"}, r"unknown optimizer '\?\?\?'; expected \['ASGD'"),
         ([1, 2], "expected keys with values"),
         (sgd(Momentum=0.9, momentum=0.8), "duplicate key"),
         (sgd(learning_rate=0.2), "sets the same thing as optimizer.SGD.lr"),
@@ -336,7 +338,7 @@ def test_an_adjustment_that_scales_nothing_is_an_error():
         (sgd(adjust_learning_rate={"embedding": 2}), "no lr scheduler to scale", 0.1),
         ({"optimizer": {"Rprop": {"lr": 0.3}}, "schedulers": CONSTANT}, "ConstantLR: ignored", 0.3),
         ({"optimizer": {"Hybrid": {"muon": {"lr": 1}}}, "schedulers": CONSTANT}, "muon.lr", 0.5),
-        (sgd() | {"notes": "first try"}, "notes: not a key of ModelZoo's", 0.1),
+        (sgd() | {"x-optimizer": {"N": 1, "n": 2}}, "x-optimizer: not a key of ModelZoo's", 0.1),
     ],
 )
 def test_what_has_no_effect_gets_a_warning(config, message, lr):

@@ -51,7 +51,8 @@ def write(tmp_path):
         pytest.param(CLEAN.replace("1000", "'1_000'").replace("false", '"False"'), id="quoted"),
         pytest.param(CLEAN.upper(), id="capitals"),
         pytest.param(ANCHORS, id="anchors"),
-        pytest.param(json.dumps(yaml.safe_load(CLEAN)), id="json"),
+        pytest.param(CLEAN.replace(" ", "\xa0"), id="pasted"),
+        pytest.param(json.dumps(yaml.safe_load(CLEAN), indent="\t"), id="json"),
     ],
 )
 def test_file_reads_like_a_clean_one(write, content):
