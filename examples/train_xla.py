@@ -20,6 +20,8 @@ BATCH_SIZE, CONTEXT = 16, 64
 OPTIMIZERS = {
     "AdamW": lambda model: static_optim.AdamW(model.parameters(), lr=5e-3, max_grad_norm=1.0),
     "Lamb": lambda model: static_optim.Lamb(model.parameters(), lr=2e-2, max_grad_norm=1.0),
+    "Hybrid": lambda model: static_optim.Hybrid(model, lr=1e-2, max_grad_norm=1.0),
+    "Hadron": lambda model: static_optim.Hadron(model, lr=2e-2, kl_clip=None),
 }
 
 
@@ -40,7 +42,7 @@ def main() -> None:
     torch.manual_seed(0)
     device = torch_xla.device()
     text, _ = load_text(args.text)
-    model = GPT(CONTEXT).to(device)  # Move the model first: `to` gives it new parameters.
+    model = GPT(CONTEXT).to(device)
     optimizer = OPTIMIZERS[args.optimizer](model)
     warmup = max(1, args.steps // 10)
     scheduler = LambdaLR(optimizer, lambda step: min(step / warmup, 1 - step / args.steps))

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,9 @@ def run(args: argparse.Namespace) -> int:
             reports = _check_each(args)
     except (ImportError, OSError, ValueError) as error:
         print(f"static-optim check: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # Python's own status would be 1, which here means a finding.
+        traceback.print_exc()
         return 2
     print(json.dumps([r.to_dict() for r in reports], indent=2) if args.json else render(reports))
     return 0 if all(report.ok for report in reports) else 1

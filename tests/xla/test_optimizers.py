@@ -51,6 +51,18 @@ def test_clipping_and_skipping_are_static():
     assert_static(static_optim.SGD, backends="xla", arguments={"lr": 1.0, **options})
 
 
+def test_a_step_with_an_infinite_gradient_changes_nothing():
+    param = nn.Parameter(torch.ones(5).to("xla"))
+    optimizer = static_optim.AdamW([param], skip_nonfinite=True)
+    with compiles(at_most=1):
+        for value in (torch.inf, 1.0, torch.nan):
+            param.grad = torch.full((5,), value).to("xla")
+            optimizer.step()
+            torch_xla.sync()
+    assert (optimizer.global_step.item(), optimizer.skipped_steps.item()) == (1, 2)
+    torch.testing.assert_close(param.cpu(), torch.full((5,), 1 - 1e-3 * 1e-2 - 1e-3))
+
+
 def hand_over(source, target):
     """Move weights and optimizer state through a file, as between two processes."""
     file = io.BytesIO()
@@ -109,12 +121,7 @@ def test_one_cycle_and_a_decay_set_by_hand_take_effect_in_one_graph():
 def test_state_follows_a_model_that_is_moved_to_xla_later():
     training = Training(subject_of("Lamb", steps=4))
     train(training, range(2))
-    # Between the CPU and XLA, `to` makes new parameters unless it is told to swap their contents.
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    try:
-        training.model.to("xla")
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(False)
+    training.model.to("xla")  # This makes new parameters, of which the optimizer is not told.
     training.batch = training.subject.new_batch("xla")
     train(training, range(2, 4))
     assert training.optimizer.global_step.is_xla
