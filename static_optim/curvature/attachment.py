@@ -15,11 +15,12 @@ from static_optim.curvature.factors import SIDES, declare_factor, factors_in
 from static_optim.curvature.geometry import Geometry
 from static_optim.curvature.hooks import Hooks, remove_all
 from static_optim.curvature.layers import Layer, LayerReport, find_layers
-from static_optim.curvature.products import exact_product, fast_product
+from static_optim.curvature.products import fast_product
 from static_optim.curvature.recorder import Recorder
 from static_optim.curvature.replicas import Replicas
 from static_optim.distributed.layout import is_dtensor
 from static_optim.engine.binding import Member
+from static_optim.linalg.products import matmul
 from static_optim.state import complete
 
 
@@ -130,7 +131,7 @@ class AttachedOptimizer(Optimizer):
         super().preinitialize()
         layers = self._layers()
         self._clock.follow(self.global_step)
-        self._product = exact_product if self.options.backend == "plain" else fast_product
+        self._product = matmul if self.options.backend == "plain" else fast_product
         slots = self._plan.slots
         index_of = {slot.param: index for index, slot in enumerate(slots)}
         recorders, self._blocks = {}, []

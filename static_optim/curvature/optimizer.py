@@ -29,6 +29,7 @@ from static_optim.curvature.factors import (
     solve,
     solved_parts,
 )
+from static_optim.curvature.products import without_autocast
 from static_optim.curvature.recorder import Sums
 from static_optim.curvature.replay import Replay
 from static_optim.engine.plain import total
@@ -104,27 +105,14 @@ class CurvatureOptimizer(AttachedOptimizer):
     def _update(self, plan: Plan, gradients: Gradients, control: Control) -> None:
         if not is_dynamo_compiling():
             self._check_statistics()
-        self._update_curvature(plan.slots, self._inverse_loss_scale(control), control.skip)
-
-        arguments = [gradients.tensors[index] for index in self._preconditioned()]
-        arguments += [control.multiplier, control.skip]
-        if (
-            is_recorded(self.global_step)
-            or self._replay is None
-            or any(mirror.tensors for mirror in plan.mirrors)
-        ):
-            directions = self._clipped_directions(arguments)
-        else:
-            directions = self._replay(self._clipped_directions, arguments)
-
-        substitutes = {index: directions[n] for n, index in enumerate(self._preconditioned())}
-        tensors = [
-            _multiplied(grad, control.multiplier)
-            if grad is not None and substitutes.get(index) is None
-            else substitutes.get(index)
+        with without_autocast(self.global_step.device):
+            self._update_curvature(plan.slots, self._inverse_loss_scale(control), control.skip)
+            directions = self._directions(gradients, control)
+        substitutes = [
+            None if grad is None else _substitute(grad, directions.get(index), control)
             for index, grad in enumerate(gradients.tensors)
         ]
-        plan.apply(Gradients(tensors), Control(None, control.skip))
+        plan.apply(Gradients(substitutes), Control(None, control.skip))
 
     def _inverse_loss_scale(self, control: Control) -> Tensor | None:
         """What turns the output gradients that the hooks saw into true ones. None stands for 1."""
@@ -208,6 +196,21 @@ class CurvatureOptimizer(AttachedOptimizer):
 
     # The work of every step
 
+    def _directions(self, gradients: Gradients, control: Control) -> dict[int, Tensor | None]:
+        """By slot index, what takes the place of each preconditioned gradient."""
+        indices = self._preconditioned()
+        arguments = [*[gradients.tensors[i] for i in indices], control.multiplier, control.skip]
+        if (
+            is_recorded(self.global_step)
+            or self._replay is None
+            # A setting given as a tensor has no address that a recording could rely on.
+            or any(mirror.tensors for mirror in self._plan.mirrors)
+        ):
+            directions = self._clipped_directions(arguments)
+        else:
+            directions = self._replay(self._clipped_directions, arguments)
+        return {index: directions[n] for n, index in enumerate(indices)}
+
     def _clipped_directions(self, arguments: list[Tensor | None]) -> list[Tensor | None]:
         """From the gradients of `_preconditioned()`, the multiplier and the skip flag."""
         slots, indices = self._plan.slots, self._preconditioned()
@@ -275,6 +278,10 @@ def _unless(due: Due, skip: Tensor | None) -> Due:
 def _commit(due: Due, targets: list[Tensor], compute: Branch) -> None:
     for index, value in enumerate(select(due, compute, lambda: targets)):
         targets[index].copy_(value)
+
+
+def _substitute(grad: Tensor, direction: Tensor | None, control: Control) -> Tensor:
+    return _multiplied(grad, control.multiplier) if direction is None else direction
 
 
 def _multiplied(grad: Tensor, multiplier: Tensor | None) -> Tensor:

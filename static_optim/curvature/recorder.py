@@ -13,6 +13,7 @@ from torch import Tensor
 
 from static_optim.curvature.clock import Clock, Due, is_lazy, select
 from static_optim.curvature.geometry import Geometry
+from static_optim.curvature.products import without_autocast
 from static_optim.linalg.eigenbasis import Product
 
 
@@ -118,9 +119,10 @@ class _Tap(torch.autograd.Function):
         ctx.recorder, ctx.geometry = inputs[3], inputs[4]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, gate = ctx.saved_tensors
         recorder, geometry, plain = ctx.recorder, ctx.geometry, grad.detach()
         due: Due = True if gate is None else gate
-        sums = select(due, lambda: recorder.measure(geometry, inputs, plain), recorder.zeros)
+        with without_autocast(recorder.device):
+            sums = select(due, lambda: recorder.measure(geometry, inputs, plain), recorder.zeros)
         return grad, None, None, None, None, sums[0], sums[1], sums[2]

@@ -17,7 +17,7 @@ class Replicas:
         self.group = None if group is None or group is dist.group.WORLD else group
 
     def count(self, like: Tensor) -> int:
-        if like.is_xla and self.group is None:
+        if self._left_to_xla(like):
             from static_optim_backends import xla
 
             return xla.replica_count()
@@ -29,7 +29,7 @@ class Replicas:
         if self.count(tensors[0]) == 1:
             return tensors
         flat = torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
-        if flat.is_xla and self.group is None:
+        if self._left_to_xla(flat):
             from static_optim_backends import xla
 
             flat = xla.sum_over_replicas(flat)
@@ -37,6 +37,9 @@ class Replicas:
             dist.all_reduce(flat, group=self.group)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [parts[i].view(tensor.shape).to(tensor) for i, tensor in enumerate(tensors)]
+
+    def _left_to_xla(self, tensor: Tensor) -> bool:
+        return tensor.device.type == "xla" and self.group is None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Replicas":
         return self  # a process group cannot be copied

@@ -56,3 +56,18 @@ def test_the_step_compiles_once_and_branches_in_the_graph(algorithm, settings):
     (graph,) = counter.graphs
     assert sum(node.target is torch.ops.higher_order.cond for node in graph.graph.nodes) == 2
     assert_same_run(*runs)
+
+
+def test_a_compiled_model_under_autocast_with_changing_batch_sizes():
+    runs = []
+    for wrap in (compiler()[1], lambda model: model):
+        model = network(torch.float32)[:2]
+        runs.append(KFAC(model, **SETTINGS))
+        forward = wrap(model)
+        for step in range(3):
+            runs[-1].zero_grad()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = loss_of(forward, batch(step, torch.float32, (2 + step, 2, 4, 4)))
+            loss.backward()
+            runs[-1].step()
+    assert_same_run(*runs)
