@@ -9,8 +9,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.optim import lr_scheduler as stock
 
 from examples.gpt import GPT
-from static_optim import AdamW, Muon, Sinkhorn
-from static_optim.algorithms.hybrid import Hybrid
+from static_optim import AdamW, Hybrid, Muon, Sinkhorn
 
 
 class Tiny(nn.Module):
