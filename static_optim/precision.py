@@ -21,10 +21,10 @@ def round_to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
     """The float32 `value`, rounded to a number that `dtype` holds exactly."""
     ratio, least_normal = _GRIDS[dtype]
     magnitude = value.abs()
-    # Adding a far larger number pushes the unwanted bits off the end. It is capped so that the
-    # sum cannot overflow; past the cap, the cast that follows does the rounding.
-    shifter = magnitude.clamp(least_normal, 2.0**100) * ratio
-    rounded = (magnitude + shifter) - shifter
+    # Beside a far larger number, the unwanted bits fall off the end. That number is capped so
+    # that it cannot overflow; past the cap, the cast that follows does the rounding.
+    shifter = magnitude.clamp(1.5 * least_normal, 2.0**100) * ratio
+    rounded = shifter - (shifter - magnitude)
     return torch.where(value < 0, -rounded, rounded)
 
 

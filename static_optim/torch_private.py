@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -24,8 +25,16 @@ class TorchProtocols(torch.optim.Optimizer):
 
     # A compiled step cannot set this mark, and without it schedulers warn about the call order.
     _opt_called = True
-    # GradScaler then passes `grad_scale` and `found_inf` as tensors, and does not wait for them.
-    _step_supports_amp_scaling = True
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler then passes `grad_scale` and `found_inf` as tensors, and does not wait.
+
+        Lightning takes the same mark to mean that gradients cannot be unscaled first, and refuses
+        to clip them. Ours can be, so it is told no.
+        """
+        asking_package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return "lightning" not in asking_package
 
     def _patch_step_function(self) -> None:
         """Keep torch from wrapping `step`, which runs its own hooks."""
@@ -67,8 +76,6 @@ class CompiledPerInstance:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self.function
-        if torch.compiler.is_dynamo_compiling():
-            return lambda *args, **kwargs: self.function(instance, *args, **kwargs)
         if "_own_function" not in vars(instance):
             shared = self.function
             code = shared.__code__.replace(co_name=f"{shared.__name__}_{next(_serial_numbers)}")

@@ -24,7 +24,7 @@ from static_optim_backends.cuda.phases import Phase, ancestry, split
 from static_optim_backends.cuda.table import BLOCK, COLUMNS, WARPS
 
 # One signature for all, since Triton builds a launcher in C for each that it meets.
-_SIGNATURE = "(table, params, grads, owners, scalars, partials, totals, multiplier, skip)"
+_SIGNATURE = "(table, weights, grads, owners, scalars, partials, totals, multiplier, skip)"
 
 _SCALAR_KERNEL = """
 @triton.jit
@@ -182,7 +182,7 @@ class _Writer:
             if name is None:
                 variable, load, dtype = "grad", "tl.load(grads + tensor)", self.grad_dtype
             elif name == PARAM:
-                variable, load, dtype = "param", "tl.load(params + tensor)", self.dtypes[name]
+                variable, load, dtype = "param", "tl.load(weights + tensor)", self.dtypes[name]
             else:
                 variable, load = f"state{self.columns.index(name)}", self._cell(name)
                 dtype = self.dtypes[name]

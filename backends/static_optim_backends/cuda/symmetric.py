@@ -58,9 +58,14 @@ def _symmetric_product(
         product += tl.where(rows[:, None] == columns[None, :], constant, 0.0)
     result = product.to(out.dtype.element_ty)
     out += matrix * size * size
-    tl.store(out + places, result, inside)
-    if tile_row != tile_column:
-        tl.store(out + columns[:, None] * size + rows[None, :], tl.trans(result), tl.trans(inside))
+    if tile_row == tile_column:
+        # Exactly symmetric: the iteration amplifies the least asymmetry that rounding leaves.
+        lower = rows[:, None] >= columns[None, :]
+        tl.store(out + places, tl.where(lower, result, tl.trans(result)), inside)
+    else:
+        tl.store(out + places, result, inside)
+        mirrored = (columns < size)[:, None] & (rows < size)[None, :]
+        tl.store(out + columns[:, None] * size + rows[None, :], tl.trans(result), mirrored)
 
 
 def gram(stack: Tensor) -> Tensor:

@@ -1,0 +1,84 @@
+"""Costs other than a warm GPU step: python -m benchmarks.costs {first-step,scaling,compile,cpu}
+
+`first-step` and `compile` measure one case in a process, with empty caches.
+"""
+
+import argparse
+import os
+import tempfile
+import warnings
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import static_optim
+from benchmarks.contenders import ALGORITHMS, compiled
+from benchmarks.timing import median_ms, seconds
+from benchmarks.workloads import MODELS, Shapes, parameters_with_gradients
+
+
+def first_step(args: argparse.Namespace) -> None:
+    algorithm = ALGORITHMS[args.algorithm]
+    params = parameters_with_gradients(algorithm.workloads[args.workload])
+    optimizer = algorithm.ours("float32")(params)
+    print(f"{args.algorithm}, {len(params)} tensors: first step {seconds(optimizer.step):.1f} s")
+
+
+def scaling(args: argparse.Namespace) -> None:
+    for count, rows in ((100, 256), (1000, 256), (100, 2560)):
+        params = parameters_with_gradients([(rows, 1024)] * count)
+        optimizer = ALGORITHMS[args.algorithm].ours("float32")(params)
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        time = median_ms(optimizer.step)
+        scratch = torch.cuda.max_memory_allocated() - held
+        print(
+            f"{args.algorithm}, {count} of {rows} x 1024: {time:.2f} ms, {scratch / 2**10:.0f} KiB"
+        )
+        del params, optimizer
+
+
+def compile_time(args: argparse.Namespace) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shapes: Shapes = MODELS.get(args.workload) or MODELS["lora"][: int(args.workload)]
+    params = parameters_with_gradients(shapes, device=device)
+    if args.library == "torch":
+        step = compiled(torch.optim.AdamW, params, lr=1e-3).compiled_step
+    else:
+        step = torch.compile(static_optim.AdamW(params).step, fullgraph=True)
+    cold = seconds(step)
+    print(
+        f"{args.library}, {args.workload}: {cold:.1f} s to compile, {median_ms(step):.2f} ms a step"
+    )
+
+
+def cpu(_: argparse.Namespace) -> None:
+    for label, shapes in (("1 tensor", [(5000, 5000)]), ("resnet50", MODELS["resnet50"])):
+        for library in (torch.optim, static_optim):
+            optimizer = library.AdamW(parameters_with_gradients(shapes, device="cpu"))
+            time = median_ms(optimizer.step, budget=2)
+            with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+                optimizer.step()
+            largest = max(event.self_cpu_memory_usage for event in trace.events())
+            print(
+                f"{library.__name__}, {label}: {time:.1f} ms, temporaries up to {largest / 2**20:.1f} MiB"
+            )
+
+
+def main() -> None:
+    commands = {"first-step": first_step, "scaling": scaling, "compile": compile_time, "cpu": cpu}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("--algorithm", choices=ALGORITHMS, default="AdamW")
+    parser.add_argument("--workload", default="gpt2", help="for compile, also a number of tensors")
+    parser.add_argument("--library", choices=("static_optim", "torch"), default="static_optim")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as empty:
+        if args.command in ("first-step", "compile"):
+            os.environ["TRITON_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+        commands[args.command](args)
+
+
+if __name__ == "__main__":
+    main()

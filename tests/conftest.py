@@ -1,0 +1,20 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+# Their pins conflict with the others', so scripts/test gives each an environment.
+collect_ignore = [
+    folder
+    for folder, package in (("xla", "torch_xla"), ("cerebras", "cerebras"))
+    if importlib.util.find_spec(package) is None
+]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,101 @@
+"""The hand-written kernels against float64. A GPU also takes the sizes that real models have."""
+
+import pytest
+import torch
+from torch import nn
+
+from static_optim import Muon, Sinkhorn
+from static_optim_backends.cuda import staged, symmetric
+from tests import formulas
+from tests.support import DEVICE, parameters, random_tensors, relative_error, set_gradients
+
+
+def on_gpu(*cases):
+    return [pytest.param(case, marks=pytest.mark.gpu, id=str(case)) for case in cases]
+
+
+def update_for(algorithm, grad, **settings):
+    param = nn.Parameter(torch.zeros_like(grad))
+    param.grad = grad
+    algorithm([param], lr=1, **settings).step()
+    return param.detach()
+
+
+def exact_update(formula, grad, **settings):
+    grad = grad.double().cpu().numpy()
+    return formula(0 * grad, [grad], lr=1, **settings)
+
+
+@pytest.mark.parametrize("shape", [(130, 140), (40, 9), *on_gpu((768, 3072), (2048, 520))])
+def test_symmetric_products(shape):
+    (x,) = random_tensors([(2 if DEVICE == "cuda" else 1, *shape)], 0, torch.float16)
+    x = x / max(shape) ** 0.5
+    wide = (x if shape[0] <= shape[1] else x.mT).double()
+    gram = symmetric.gram(x)
+    assert relative_error(gram, wide @ wide.mT) < 1e-3
+    exact, identity = gram.double(), torch.eye(min(shape), device=DEVICE)
+    polynomial = symmetric.quadratic(gram, (3, -2, 0.5))
+    assert relative_error(polynomial, 3 * identity - 2 * exact + 0.5 * exact @ exact) < 1e-3
+
+
+@pytest.mark.parametrize("decades", [3, *on_gpu(0, 8)])
+@pytest.mark.parametrize(
+    "shape", [(64, 24), *on_gpu((768, 768), (512, 2048), (3072, 768), (16, 2048))]
+)
+def test_muon_is_as_accurate_as_bfloat16_on_ill_conditioned_gradients(shape, decades):
+    (noise,) = random_tensors([shape], 0)
+    u, _, vt = torch.linalg.svd(noise, full_matrices=False)
+    grad = (u * torch.logspace(0, -decades, min(shape), device=DEVICE)) @ vt
+    exact = exact_update(formulas.muon, grad)
+    ours = relative_error(update_for(Muon, grad, backend="triton"), exact)
+
+    x = (grad if shape[0] <= shape[1] else grad.T).bfloat16()
+    x = x / x.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    standard = -x.float() if shape[0] <= shape[1] else -x.T.float() * (shape[0] / shape[1]) ** 0.5
+    assert ours < 1.25 * relative_error(standard, exact)
+
+
+@pytest.mark.parametrize("shape", [(12, 40), *on_gpu((768, 3072), (2048, 8192))])
+def test_muon_stays_bounded_on_a_gradient_of_rank_one_or_zero(shape):
+    left, right = random_tensors([(shape[0], 1), (1, shape[1])], 0)
+    update = update_for(Muon, left @ right, backend="triton")
+    assert 0.6 < torch.linalg.matrix_norm(update, ord=2) < 1.25
+    assert not update_for(Muon, 0 * left @ right, backend="triton", ns_steps=1).any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [((6, 4, 2, 2), {}), ((2, 6, 16), dict(stacked=True)), ((8, 24), dict(heads=2, maximize=True))],
+)
+def test_muon_in_chunks_with_an_idle_parameter_equals_the_rule(shape, settings, monkeypatch):
+    monkeypatch.setattr(staged, "CHUNK", 2 * torch.Size(shape).numel())
+    runs = []
+    for backend in ("plain", "triton"):
+        params = [nn.Parameter(0 * param.detach()) for param in parameters([shape] * 3)]
+        if len(shape) == 4:
+            params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
+        set_gradients(params[1:], 0)
+        Muon(params, backend=backend, ns_steps=1, **settings).step()
+        runs.append(torch.stack(params).detach())
+    assert not runs[1][0].any()
+    assert relative_error(runs[1], runs[0]) < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "shape",
+    [(40, 13), *on_gpu((50257, 768), (9000, 256), (3000, 4096), (500, 8192), (90, 20000), (3, 1))],
+)
+def test_sinkhorn_with_zero_faint_and_uneven_rows_and_columns(shape):
+    (grad,) = random_tensors([shape], 0)
+    grad *= torch.logspace(0, -2, shape[0], device=DEVICE)[:, None]
+    grad *= torch.logspace(0, -6, shape[1], device=DEVICE)
+    grad[1], grad[:, 1:2] = 0, 0
+    grad[2] *= 1e-6
+    settings = {} if DEVICE == "cuda" else dict(steps=7)
+    update = update_for(Sinkhorn, grad, backend="triton", **settings)
+    assert relative_error(update, exact_update(formulas.sinkhorn, grad, **settings)) < 5e-3
+    assert not update[1:3].any() and not update[:, 1:2].any()
