@@ -16,6 +16,6 @@ trainer:
             - CosineDecayLR:
                 initial_learning_rate: *peak
                 end_learning_rate: 3e-4
-                total_iters: 270
+                total_iters: 570
     precision:
       max_gradient_norm: 1.0

@@ -6,7 +6,7 @@ schedulers:
   - SequentialLR:
       schedulers:
         - LinearLR: {initial_learning_rate: 0.0, end_learning_rate: 1e-2, total_iters: 20}
-        - ConstantLR: {learning_rate: 1e-2, total_iters: 200}
-        - LinearLR: {initial_learning_rate: 1e-2, end_learning_rate: 0.0, total_iters: 80}
+        - ConstantLR: {learning_rate: 1e-2, total_iters: 430}
+        - LinearLR: {initial_learning_rate: 1e-2, end_learning_rate: 0.0, total_iters: 150}
 precision:
   max_gradient_norm: 1.0

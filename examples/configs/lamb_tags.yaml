@@ -13,10 +13,10 @@ schedulers:
   - CosineDecayLR:
       initial_learning_rate: 2e-2
       end_learning_rate: 1e-3
-      total_iters: 300
+      total_iters: 600
       param_group_tags: weights
   - LinearWD:
       initial_val: 0.01
       end_val: 0.1
-      total_iters: 300
+      total_iters: 600
       param_group_tags: weights

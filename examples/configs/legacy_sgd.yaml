@@ -12,4 +12,4 @@ optimizer:
     - scheduler: MultiStep
       initial_learning_rate: 0.3
       gamma: 0.3
-      milestones: [120, 220]
+      milestones: [270, 470]

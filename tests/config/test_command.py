@@ -22,8 +22,8 @@ def test_prints_the_resolved_optimizer_and_schedule(capsys):
         "eps = 1e-08",
         "correct_bias = True",
         "max_grad_norm = 1.0",
-        "from step 30: CosineDecay(initial_val=0.003, end_val=0.0003, total_iters=270)",
-        "step 300: 0.0003",
+        "from step 30: CosineDecay(initial_val=0.003, end_val=0.0003, total_iters=570)",
+        "step 600: 0.0003",
     ]:
         assert expected in printed
 
