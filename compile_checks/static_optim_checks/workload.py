@@ -23,7 +23,9 @@ def small_network(bias: bool = True) -> Workload:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = nn.Sequential(nn.Linear(6, 8, bias=bias), nn.Tanh(), nn.Linear(8, 4, bias=bias))
-        return Workload(model, (torch.randn(16, 6), torch.randn(16, 4)), _squared_error)
+        inputs, targets = torch.randn(16, 6), torch.randn(16, 4)
+    inputs[:, 0] = 0  # Like a token that never occurs, this gives gradients of exactly zero.
+    return Workload(model, (inputs, targets), _squared_error)
 
 
 def _squared_error(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:

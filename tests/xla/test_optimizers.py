@@ -1,5 +1,6 @@
 """Every exported optimizer on XLA's CPU device."""
 
+import copy
 import io
 from functools import partial
 
@@ -12,7 +13,7 @@ from torch_xla.core import xla_model
 
 import static_optim
 from static_optim_checks import Workload, assert_static
-from static_optim_checks.subject import Training
+from static_optim_checks.subject import Training, snapshot
 from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
 
 TAKE_A_MODEL = [name for name in OPTIMIZERS if subject_of(name, 3).takes_model]
@@ -78,6 +79,7 @@ def test_a_run_moves_to_xla_and_back_and_no_value_recompiles_it(name):
     subject = subject_of(name, steps=6)
     first, middle, last = Training(subject), Training(subject, "xla"), Training(subject)
     middle.step = partial(xla_model.optimizer_step, middle.optimizer)
+    untrained = copy.deepcopy(first.optimizer.state_dict())
     train(first, range(2))
     hand_over(first, middle)
     with compiles(at_most=1):
@@ -97,6 +99,14 @@ def test_a_run_moves_to_xla_and_back_and_no_value_recompiles_it(name):
                 group["initial_lr"] = lr
             train(middle, [2])  # The schedule's factor is 1 there.
     assert all(state["step"].item() == 1_000_004 for state in middle.optimizer.state.values())
+
+    # It also merges divisors, so two small guards against 0 / 0 can underflow together.
+    middle.model.load_state_dict(first.model.state_dict())
+    middle.optimizer.load_state_dict(untrained)
+    middle.batch = tuple(torch.zeros(part.shape).to("xla") for part in middle.batch)
+    with compiles(at_most=0):
+        train(middle, range(3))
+    assert all(t.isfinite().all() for t in snapshot(middle.model, middle.optimizer).values())
 
 
 def test_one_cycle_and_a_decay_set_by_hand_take_effect_in_one_graph():
