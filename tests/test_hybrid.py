@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.optim import lr_scheduler as stock
 
 from examples.gpt import GPT
-from static_optim import AdamW, Hybrid, Muon, Sinkhorn
+from static_optim import AdamW, Hybrid, Muon, Sinkhorn, schedules
 
 
 class Tiny(nn.Module):
@@ -136,6 +136,14 @@ def test_one_scheduler_acts_as_three_and_compiles_once(schedule):
     step = torch.compile(optimizer.step, backend=counter, fullgraph=True)
     torch.testing.assert_close(run(model, [step, scheduler.step]), expected)
     assert counter.frame_count == 1
+
+
+def test_a_weight_decay_schedule_passes_over_sinkhorn():
+    model = Tiny()
+    optimizer = Hybrid(model)
+    scheduler = schedules.Scheduler(optimizer, weight_decay=lambda step: step / 8)
+    run(model, [optimizer.step, scheduler.step])
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0, 0.5, 0.5]
 
 
 # Attaching

@@ -34,7 +34,7 @@ class Hybrid(Optimizer):
     shows what went where.
 
     Args:
-        params: A model; or parameters or groups, followed by `attach(model)`; or groups that
+        model: The model; or parameters or groups, followed by `attach(model)`; or groups that
             name their `"algorithm"`.
         weight_decay: For Muon and AdamW. Biases and gains get none unless their group asks.
         sinkhorn, muon, adamw: Arguments for that algorithm alone, such as `{"lr": 3e-4}`.
@@ -45,7 +45,7 @@ class Hybrid(Optimizer):
 
     def __init__(
         self,
-        params: nn.Module | ParamsT,
+        model: nn.Module | ParamsT,
         lr: float | Tensor = 1e-3,
         weight_decay: float = 0.1,
         *,
@@ -68,8 +68,7 @@ class Hybrid(Optimizer):
         self._overrides = {glob: _checked_name(name) for glob, name in (routing or {}).items()}
         self._reasons: dict[str, str] = {}
         self._unrouted: list[dict[str, int]] = []  # for each split group, its parts' indices
-        if isinstance(params, nn.Module):
-            params = self._groups_for(params)
+        params = self._groups_for(model) if isinstance(model, nn.Module) else model
         # OneCycleLR and CyclicLR look in the defaults for what to cycle.
         momentum = self._settings["muon"]["momentum"]
         super().__init__(params, shared | dict(momentum=momentum), **options)
@@ -182,7 +181,10 @@ class Hybrid(Optimizer):
 
 
 class _HybridGroup(ParamGroup):
-    """Schedulers write one key to every group, so AdamW's takes `momentum` as its first beta."""
+    """A scheduler writes one key to every group, whatever its algorithm.
+
+    So AdamW's group takes `momentum` as its first beta, and Sinkhorn's ignores `weight_decay`.
+    """
 
     def __init__(self, items: Mapping[str, Any]) -> None:
         alias = "momentum" if items["algorithm"] == "adamw" else None
@@ -191,6 +193,8 @@ class _HybridGroup(ParamGroup):
     def __setitem__(self, key: Any, value: Any) -> None:
         if key == "algorithm" and value != self["algorithm"]:
             raise ValueError("a group keeps its algorithm: build Hybrid with routing={...} instead")
+        if key == "weight_decay" and self["algorithm"] == "sinkhorn":
+            return
         if key == "momentum" and self["algorithm"] == "adamw":
             key, value = "betas", (value, self["betas"][1])
         super().__setitem__(key, value)
