@@ -17,7 +17,7 @@ _CLASSES = {
 }
 globals().update(_CLASSES)
 
-__all__ = ["for_cerebras", *_CLASSES]  # noqa: PLE0604
+__all__ = ["for_cerebras", *_CLASSES]
 
 if TYPE_CHECKING:
 

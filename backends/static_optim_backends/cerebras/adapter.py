@@ -10,23 +10,20 @@ from torch import Tensor
 
 from static_optim import Optimizer, checkpoint
 from static_optim.engine.binding import Member
-from static_optim_backends.cerebras.groups import CerebrasGroup
+from static_optim.engine.plan import Plan
+from static_optim.engine.slots import Control, Gradients
+from static_optim_backends.cerebras import private
+from static_optim_backends.cerebras.groups import as_cerebras_group
 
 
 class Adapter(Optimizer):
-    """Comes before the algorithm among the bases, and `cstorch.optim.Optimizer` after it.
+    """Stands between an algorithm and our base class, with `cstorch.optim.Optimizer` last.
 
     It is not one of Cerebras's optimizers itself, or ModelZoo would offer it as one.
     """
 
-    # Their zero_grad ends in torch's, which expects this of a method that our base class replaces.
-    _zero_grad_profile_name = "Optimizer.zero_grad"
-
     def preinitialize(self) -> None:
-        self._groups[:] = [
-            group if isinstance(group, CerebrasGroup) else CerebrasGroup(group)
-            for group in self._groups
-        ]
+        self._groups[:] = map(as_cerebras_group, self._groups)
         super().preinitialize()
 
     def _follow_parameters(self) -> tuple[list[Member], list[Tensor]]:
@@ -43,25 +40,29 @@ class Adapter(Optimizer):
         return members, frozen
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        # Their loss scaler restores `state[p]` after an overflow, but knows nothing of counters.
-        finite = cstorch.amp.isfinite(self)
-        if isinstance(finite, Tensor):
-            self.found_inf = ~finite
-        try:
-            return super()._step(closure)
-        finally:
-            if isinstance(finite, Tensor):
-                del self.found_inf
-
-    def _update(self, *args: Any) -> None:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         # Mixed precision would cast the operands of `@`.
         with cstorch.amp.disable_casts() if cstorch.use_cs() else nullcontext():
-            super()._update(*args)
+            super()._step()
+        return loss
+
+    def _control(self, plan: Plan, gradients: Gradients) -> Control:
+        """Follow Cerebras's GradScaler, which has unscaled the gradients by now."""
+        control = super()._control(plan, gradients)
+        if (scale := private.loss_scale(self)) is not None:  # what K-FAC's hooks saw
+            unscale = 1 / torch.as_tensor(scale, dtype=torch.float32, device=self.grad_norm.device)
+            control = control._replace(unscale=unscale)
+        # It restores `state[p]` after an overflow, but knows nothing of the counters.
+        if isinstance(finite := cstorch.amp.isfinite(self), Tensor):
+            skip = ~finite if control.skip is None else control.skip | ~finite
+            control = control._replace(skip=skip)
+        return control
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
             self._wait()
-        cstorch.optim.Optimizer.zero_grad(self, set_to_none)  # theirs runs hooks
+        private.zero_grad_with_hooks(self, set_to_none)
 
 
 @contextmanager

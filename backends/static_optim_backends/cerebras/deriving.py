@@ -5,6 +5,7 @@ import inspect
 from typing import Any, TypeVar
 
 import cerebras.pytorch as cstorch
+import torch
 
 from static_optim import Optimizer
 from static_optim_backends.cerebras.adapter import Adapter
@@ -30,7 +31,8 @@ def for_cerebras(algorithm: Algorithm) -> Algorithm:
             args = (kwargs.pop("params"),)
         if isinstance(dtype := kwargs.get("state_dtype"), str):
             kwargs["state_dtype"] = DTYPES.get(dtype, dtype)
-        algorithm.__init__(self, *args, **kwargs)
+        with torch.device("cpu"):  # the caller may be inside `with backend.device`
+            algorithm.__init__(self, *args, **kwargs)
 
     initialize.__signature__ = yaml_signature(algorithm)  # type: ignore[attr-defined]
     namespace = {
@@ -39,5 +41,5 @@ def for_cerebras(algorithm: Algorithm) -> Algorithm:
         "__doc__": algorithm.__doc__,
         "__module__": __package__,
     }
-    bases = (Adapter, algorithm, cstorch.optim.Optimizer)
+    bases = (algorithm, Adapter, cstorch.optim.Optimizer)
     return type(cstorch.optim.Optimizer)(f"Static{algorithm.__name__}", bases, namespace)

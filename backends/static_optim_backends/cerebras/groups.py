@@ -1,14 +1,17 @@
 """Parameter groups under Cerebras's backend, which rewrites them and has no device vector."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
+import cerebras.pytorch as cstorch
 import torch
 from torch import Tensor
 
 from static_optim import Optimizer
 from static_optim.groups import ParamGroup
-from static_optim.hyperparameters import Hyperparameters, Mirror
+from static_optim.hyperparameters import Mirror
+from static_optim.ranges import Range, Ranges
 from static_optim.watched import Staleness
 
 
@@ -28,17 +31,31 @@ class CerebrasGroup(ParamGroup):
     def __setitem__(self, key: Any, value: Any) -> None:
         popped, self._popped = self._popped, None
         if popped is not None and popped[0] == key and _is_cast(value, popped[1]):
-            value = popped[1]
-        super().__setitem__(key, value)
+            ParamGroup.__setitem__(self, *popped)
+        else:
+            super().__setitem__(key, value)
 
     def bind(
         self, algorithm: type[Optimizer], setting_names: Iterable[str], staleness: Staleness
     ) -> None:
-        traced = {param.device for param in self["params"] if param.device.type == "lazy"}
-        if traced:  # the base class keeps the mirrors that it finds
+        device = cstorch.current_torch_device()
+        if cstorch.use_cs() and (algorithm is not self.algorithm or device not in self.mirrors):
+            # The base class keeps the mirror that it finds.
             self.algorithm = algorithm
-            self.mirrors = {device: _GraphSettings(device) for device in traced}
+            self.mirrors = {device: _GraphSettings(algorithm.ranges, device)}
         super().bind(algorithm, setting_names, staleness)
+
+
+def as_cerebras_group(group: dict[str, Any]) -> CerebrasGroup:
+    if isinstance(group, CerebrasGroup):
+        return group
+    return (_combined(type(group)) if isinstance(group, ParamGroup) else CerebrasGroup)(group)
+
+
+@functools.cache
+def _combined(kind: type[ParamGroup]) -> type[CerebrasGroup]:
+    """An algorithm may have a kind of group of its own, as Hybrid does."""
+    return type(kind.__name__, (CerebrasGroup, kind), {})
 
 
 def _is_cast(value: Any, original: Any) -> bool:
@@ -57,23 +74,20 @@ class _GraphSettings(Mirror):
     scheduler computes in it.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.constants = {}
-        self.values: dict[str, Any] = {}
+    def __init__(self, ranges: Ranges, device: torch.device) -> None:
+        with torch.device("cpu"):
+            super().__init__(ranges, torch.device("cpu"))
+        self.ranges, self.device = ranges, device
 
     def write(self, name: str, value: Any) -> bool:
-        self.values[name] = value
-        return True
+        allowed = self.ranges[name]
+        fixed = isinstance(allowed, Range) and allowed.low == allowed.high
+        if fixed and isinstance(value, Tensor) and not value.is_cpu:  # so it cannot be checked
+            raise ValueError(f"{name} must be {allowed} for this optimizer: do not schedule it")
+        return super().write(name, value)
 
-    def read(self) -> Hyperparameters:
-        return self.constants | {name: self._in_graph(value) for name, value in self.values.items()}
-
-    def _in_graph(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(self._in_graph, value))
-        if value is None:
-            return None
+    def number(self, index: int) -> Tensor:
+        value = self.tensors.get(index, self.numbers[index])
         if isinstance(value, Tensor) and not value.is_cpu:
             return value.reshape(()).float()
         return torch.tensor(float(value), dtype=torch.float32, device=self.device)

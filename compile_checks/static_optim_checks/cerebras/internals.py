@@ -92,8 +92,11 @@ def forget_cast_weights() -> None:
     _amp_state.handle._clear_cache()
 
 
-def name_in_graph(tensor: Tensor, name: str) -> None:
+def label(tensor: Tensor, text: str) -> str:
+    """Name a tensor that is not carried between steps. Returns its name in the graph."""
+    name = f"placeholder.{text}"  # any other kind of name would have to be an output
     cerebras_pytorch_lib.set_parameter_name(tensor, name)
+    return name
 
 
 def graph_names(backend: Any) -> dict[int, str]:

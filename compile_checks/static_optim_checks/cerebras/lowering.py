@@ -71,7 +71,7 @@ class _Lowering:
         step = cstorch.trace(self._step)
         loader = cstorch.utils.data.DataLoader(list, [self.subject.new_batch()])
         for batch in cstorch.utils.data.DataExecutor(loader, num_steps=1):
-            earlier = self._name_tensors()
+            earlier, labels = set(self._tensors()), self._label_attributes()
             cstorch.step_closure(lambda loss: None)(step(self.compiled, batch))
             if self.scheduler is not None:
                 cstorch.trace(self.scheduler.step)()
@@ -83,7 +83,7 @@ class _Lowering:
         inputs, outputs = cirh.inputs_and_outputs(graphs[0])
         for name, tensor in self._tensors().items():
             # An attribute that the step only overwrites, such as a norm to log, may be dropped.
-            matters = name in earlier and (name in inputs or not name.startswith("self."))
+            matters = name in earlier and (name not in labels or labels[name] in inputs)
             written = tensor in self.recordings[0].writers
             if matters and written and carried.get(id(tensor)) not in outputs:
                 yield self._lost_update(name, tensor)
@@ -115,13 +115,14 @@ class _Lowering:
         found |= named_tensors(self.loss.model, self.optimizer)
         return {name: tensor for name, tensor in found.items() if not tensor.is_cpu}
 
-    def _name_tensors(self) -> set[str]:
-        """Name those that the backend has not, to see if the graph reads them. Returns all names."""
-        tensors, carried = self._tensors(), internals.graph_names(self.backend)
-        for name, tensor in tensors.items():
-            if name.startswith("self.") and id(tensor) not in carried:
-                internals.name_in_graph(tensor, name)
-        return set(tensors)
+    def _label_attributes(self) -> dict[str, str]:
+        """Name in the graph the tensors that the backend has not, to see which of them it reads."""
+        carried = internals.graph_names(self.backend)
+        return {
+            name: internals.label(tensor, name)
+            for name, tensor in self._tensors().items()
+            if name.startswith("self.") and id(tensor) not in carried
+        }
 
     def _lost_update(self, name: str, tensor: Tensor) -> Finding:
         return Finding(

@@ -1,0 +1,218 @@
+"""The Static* classes on the CSX backend: what they lower to, and what their trace computes."""
+
+import contextlib
+
+import cerebras.pytorch as cstorch
+import pytest
+import torch
+from cerebras.pytorch.optim import lr_scheduler, weight_decay_scheduler
+from torch import nn
+
+import static_optim
+from static_optim_backends.cerebras import StaticAdamW, StaticHadron, StaticSGD, for_cerebras
+from static_optim_checks import Workload, assert_static
+from static_optim_checks.cerebras import cirh, internals, without_cluster
+from tests.cerebras.support import (
+    FACTORIES,
+    batches,
+    build,
+    decays,
+    every_optimizer,
+    in_own_process,
+    product_types,
+    tensors_of,
+    values,
+    workload_for,
+)
+
+FORWARD_AND_BACKWARD_PRODUCTS = 5  # of two layers, the first of which needs no input gradient
+
+
+@every_optimizer
+def test_lowers_and_matches_eager(name):
+    assert_static(FACTORIES[name], backends="cerebras", steps=3)
+
+
+def lower(step, batch):
+    """The CIRH of `step(batch)`, which returns the loss."""
+    with without_cluster() as graphs:
+        for on_device in batches(batch, 1):
+            cstorch.step_closure(lambda loss: None)(cstorch.trace(step)(on_device))
+    return graphs[0]
+
+
+def compiled_workload(name="AdamW"):
+    model, batch, loss = workload_for(name)
+    compiled = cstorch.compile(model, internals.lowering_backend("artifacts"))
+    return model, batch, lambda batch: loss(compiled, batch)
+
+
+def plain_step(loss_of, optimizer):
+    def step(batch):
+        loss = loss_of(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+@every_optimizer
+@in_own_process
+def test_lowers_with_schedulers_loss_scaling_and_sparsity(name):
+    model, batch, loss_of = compiled_workload(name)
+    cstorch.amp.set_half_dtype("float16")
+    optimizer = build(name, model, max_grad_norm=1.0)
+    schedulers = [lr_scheduler.CosineDecayLR(optimizer, 0.1, 0.01, total_iters=9)]
+    if decays(optimizer):
+        schedulers.append(weight_decay_scheduler.LinearWD(optimizer, 0.1, 0.0, total_iters=9))
+    scaler = cstorch.amp.GradScaler("dynamic")
+    sparsity = cstorch.sparse.Static(sparsity=0.5)
+    model.apply(sparsity)
+    optimizer.apply(sparsity)
+    carried = tensors_of(dict(model.named_parameters()), optimizer.state_dict())
+
+    names = {}
+
+    def step(batch):
+        loss = loss_of(batch)
+        cstorch.amp.optimizer_step(loss, optimizer, scaler)
+        for scheduler in schedulers:
+            scheduler.step()
+        names.update(internals.graph_names(cstorch.backend()))
+        return loss
+
+    graph = lower(step, batch)
+    inputs, outputs = cirh.inputs_and_outputs(graph)
+    assert [key for key, tensor in carried.items() if names[id(tensor)] not in outputs] == []
+    assert [key for key in inputs if not key.startswith("state.")] == []  # these would have no data
+    assert "state.schedulers.0.last_epoch" in outputs
+    halves = [kind for kind in product_types(graph) if kind != "f32"]
+    assert halves == ["f16"] * FORWARD_AND_BACKWARD_PRODUCTS
+
+
+@contextlib.contextmanager
+def evaluated(backend):
+    """Trace as in a run. Saving then makes Cerebras evaluate the trace, as it does initialisers."""
+    cstorch.amp.init()
+    backend._impl._is_tracing = True
+    with backend.device, cstorch.amp.disable_casts():
+        yield
+    backend._impl._is_tracing = False
+
+
+def flat(tensors):
+    return torch.cat([tensor.reshape(-1).float() for tensor in tensors.values()])
+
+
+@every_optimizer
+@in_own_process
+def test_trace_resumes_survives_an_overflow_and_matches_eager(name):
+    model, batch, loss_of = workload_for(name)
+    eager = build(name, model, static=False)
+    eager_step = plain_step(lambda batch: loss_of(model, batch), eager)
+    eager_step(batch)
+    eager_step(batch)  # so that periodic work is due on the step that overflows
+    cstorch.save({"model": model.state_dict(), "optimizer": eager.state_dict()}, "eager.mdl")
+    eager.skipped_steps += 1
+    before = values(model, eager)
+    eager_step(batch)
+    after = values(model, eager)
+
+    backend = internals.lowering_backend("artifacts")
+    cstorch.backends.csx.debug.drop_data = False
+    model = workload_for(name).model
+    cstorch.compile(model, backend)
+    optimizer = build(name, model)
+    scaler = cstorch.amp.GradScaler("dynamic", init_scale=1024.0)
+    saved = cstorch.load("eager.mdl")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    carried = tensors_of(model.state_dict(keep_vars=True), optimizer.state_dict())
+    assert list(carried) == list(before)
+
+    with evaluated(backend):
+        results = []
+        for inputs in (batch[0] * torch.inf, batch[0]):
+            loss = loss_of(model, (inputs.to("lazy"), batch[1].to("lazy")))
+            cstorch.amp.optimizer_step(loss, optimizer, scaler)
+            results.append(flat(carried).detach())
+        results = torch.stack(results)  # each saved tensor is evaluated from scratch
+    cstorch.save({"results": results}, "results.mdl")
+    overflowed, stepped = cstorch.load("results.mdl")["results"].tolist()
+    assert overflowed == flat(before).tolist()
+    assert stepped == pytest.approx(flat(after).tolist(), rel=1e-4, abs=1e-6)
+
+
+@in_own_process
+def test_a_setting_that_must_not_move_cannot_be_scheduled():
+    model, batch, loss_of = compiled_workload("Sinkhorn")
+    optimizer = build("Sinkhorn", model)
+    _scheduler = weight_decay_scheduler.ConstantWD(optimizer, 0.1)
+    with pytest.raises(ValueError, match="weight_decay must be 0"):
+        lower(plain_step(loss_of, optimizer), batch)
+
+
+@in_own_process
+def test_settings_stay_python_values():
+    model, batch, loss_of = compiled_workload()
+    optimizer = StaticSGD(model.parameters(), lr=0.1)
+    before = dict(optimizer.param_groups[0])
+    lower(plain_step(loss_of, optimizer), batch)
+    assert repr(sorted(optimizer.param_groups[0].items())) == repr(sorted(before.items()))
+    assert set(optimizer.state[model[0].weight]) == {"step"}  # a tensor momentum gets a buffer
+
+
+class Gram(static_optim.SGD):
+    @staticmethod
+    def rule(param, grad, state, hp):
+        return param - hp["lr"] * grad @ grad.mT @ grad, {}
+
+
+@in_own_process
+def test_products_in_a_users_rule_stay_float32():
+    model, batch, loss_of = compiled_workload("Muon")
+    graph = lower(plain_step(loss_of, for_cerebras(Gram)(model.parameters())), batch)
+    assert sorted(product_types(graph)) == ["bf16"] * FORWARD_AND_BACKWARD_PRODUCTS + ["f32"] * 4
+
+
+@in_own_process
+def test_model_and_optimizer_may_be_built_on_the_device():
+    backend = internals.lowering_backend("artifacts")
+    with backend.device:
+        model = nn.Linear(6, 4)
+        optimizer = StaticHadron(model, sweeps=1)
+    compiled = cstorch.compile(model, backend)
+    graph = lower(plain_step(lambda x: compiled(x).float().sum(), optimizer), torch.ones(2, 6))
+    assert "state.optimizer.state.0.input_factor" in cirh.inputs_and_outputs(graph)[1]
+
+
+@in_own_process
+def test_state_is_not_created_during_a_run():
+    model, batch, loss_of = compiled_workload()
+    model[0].requires_grad_(False)
+    optimizer = StaticAdamW(model.parameters())
+
+    def unfreeze_and_step(batch):
+        model[0].requires_grad_(True)
+        return plain_step(loss_of, optimizer)(batch)
+
+    with pytest.raises(RuntimeError, match="needs new state"):
+        lower(unfreeze_and_step, batch)
+
+
+def test_options_lower():
+    options = dict(skip_nonfinite=True, state_dtype=torch.bfloat16, maximize=True)
+    assert_static(static_optim.Lamb, arguments=options, backends="cerebras", steps=3)
+
+
+def test_curvature_of_a_convolution_lowers():
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(2, 4, 2, stride=2, padding=1)
+    model = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), nn.Linear(16, 3))
+    workload = Workload(model, torch.randn(8, 2, 3, 3), lambda m, x: m(x).float().square().mean())
+    arguments = {"sweeps": 1}
+    assert_static(
+        static_optim.KFAC, arguments=arguments, workload=workload, backends="cerebras", steps=3
+    )

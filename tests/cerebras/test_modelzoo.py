@@ -1,0 +1,145 @@
+"""The real ModelZoo Trainer, through `static-optim-cszoo`. Skipped unless ModelZoo is installed."""
+
+import importlib.util
+import runpy
+import sys
+import types
+from functools import partial
+from pathlib import Path
+
+import cerebras.pytorch as cstorch
+import pytest
+import yaml
+
+from static_optim_checks.cerebras import cirh, without_cluster
+from static_optim_checks.cerebras.isolation import isolated
+from tests.cerebras.support import FACTORIES, MATRICES_ONLY
+
+pytest.importorskip("cerebras.modelzoo")
+
+# The Trainer always imports its evaluation harnesses, which training does not use.
+if not all(map(importlib.util.find_spec, ("lm_eval", "bigcode_eval"))):
+    import cerebras.modelzoo.trainer
+
+    extensions = cerebras.modelzoo.trainer.extensions = types.ModuleType("extensions")
+    sys.modules["cerebras.modelzoo.trainer.extensions"] = extensions
+
+from cerebras.modelzoo.trainer import callbacks
+from cerebras.modelzoo.trainer.utils import configure_trainer_from_config
+from cerebras.modelzoo.trainer.validate import construct_trainer_config, validate_trainer_params
+
+from static_optim_backends.cerebras import cszoo
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "modelzoo"
+STEPS = 10
+RUNS = {
+    "StaticLamb": ("hybrid.yaml", {"weight_decay": 0.01, "bias_correction": False}),
+    "StaticSophiaG": ("sophia.yaml", None),
+    "StaticHadron": ("hybrid.yaml", {"TCov": 2, "sweeps": 1, "kl_clip": None}),
+    "StaticHybrid": ("hybrid.yaml", None),
+}
+
+
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    construct_trainer_config("gpt2")  # imports the model here, once for all forked processes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("data"))
+        return str(runpy.run_path(EXAMPLES / "make_data.py")["folder"].absolute())
+
+
+def config_for(data_dir, name, example="sophia.yaml", block=None):
+    config = yaml.safe_load((EXAMPLES / example).read_text())
+    init = config["trainer"]["init"]
+    init.update(loop={"max_steps": STEPS}, checkpoint={"steps": STEPS // 2})
+    if block is not None:
+        init["optimizer"] = {name: block}
+    config["trainer"]["fit"]["train_dataloader"]["data_dir"] = data_dir
+    return config
+
+
+def fit(config, *arguments):
+    """Run the console script. Returns the losses."""
+    losses = []
+
+    class Losses(callbacks.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+            cstorch.step_closure(lambda loss: losses.append(loss.item()))(outputs["loss"])
+
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    sys.argv = ["static-optim-cszoo", "fit", "config.yaml", *map(str, arguments)]
+    with Losses():
+        cszoo.main()
+    return losses
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_trains_and_resumes_with_the_same_losses(name, data_dir, tmp_path):
+    config = config_for(data_dir, name, *RUNS[name])
+    losses = isolated(partial(fit, config, "--model_dir", tmp_path))
+    print(name, losses)
+    assert len(losses) == STEPS and losses[-1] < losses[0] - 0.2
+    checkpoint = tmp_path / f"checkpoint_{STEPS // 2}.mdl"
+    assert isolated(partial(fit, config, "--checkpoint_path", checkpoint)) == losses[STEPS // 2 :]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_lowers_with_every_tensor_an_output(name, data_dir):
+    config = config_for(data_dir, name, *RUNS[name])
+    config["trainer"]["init"]["precision"].update(
+        enabled=True, fp16_type="cbfloat16", loss_scaling_factor="dynamic"
+    )
+
+    def lower():
+        state_names, weight_names = set(), []
+
+        class Names(callbacks.Callback):
+            def on_fit_start(self, trainer, *args):
+                for index, state in trainer.optimizer.state_dict()["state"].items():
+                    state_names.update(f"state.optimizer.state.{index}.{key}" for key in state)
+                weight_names.extend(dict(trainer.model.named_parameters()))
+
+        with without_cluster() as graphs, Names():
+            fit(config, "--target_device", "CSX", "--compile_only")
+        return state_names, weight_names, cirh.inputs_and_outputs(graphs[0])[1]
+
+    state_names, weight_names, outputs = isolated(lower)
+    assert state_names and state_names <= outputs
+    # A tied weight may go by either of its names.
+    assert sum(name.startswith("state.model.") for name in outputs) == len(weight_names)
+
+
+def test_every_optimizer_is_built_from_yaml(data_dir):
+    blocks = {f"Static{name}": factory.keywords for name, factory in FACTORIES.items()}
+    blocks |= {"AdamW": {}, "Lamb": {}}
+
+    def build_all():
+        schema = construct_trainer_config("gpt2")
+        built = {}
+        for name, block in blocks.items():
+            block = {"learning_rate": "2e-4", **block}  # an alias, and text to PyYAML
+            if name.startswith("Static"):
+                block["state_dtype"] = "bfloat16"
+            config = config_for(data_dir, name.lower(), block=block)
+            del config["trainer"]["init"]["schedulers"]
+            trainer = schema.model_validate(config["trainer"], context={})
+            try:
+                optimizer = configure_trainer_from_config(trainer, "train").optimizer
+                built[name] = type(optimizer).__module__.split(".")[0], optimizer.defaults["lr"]
+            except RuntimeError as error:
+                built[name] = str(error.__cause__)
+        return built
+
+    built = isolated(build_all)
+    for name in MATRICES_ONLY:  # GPT-2 has biases
+        assert "Hybrid" in built.pop(f"Static{name}")
+    package = {True: "static_optim_backends", False: "cerebras"}
+    assert built == {name: (package[name.startswith("Static")], 2e-4) for name in built}
+
+
+def test_a_missing_argument_is_refused_by_name(data_dir):
+    with (
+        pytest.raises(ValueError, match=r"staticsophiag\.bs\s+Field required"),
+        pytest.warns(match="Failed to validate"),
+    ):
+        validate_trainer_params(config_for(data_dir, "StaticSophiaG", block={}))
