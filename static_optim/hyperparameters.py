@@ -63,13 +63,13 @@ class Mirror:
         return index
 
     def read(self) -> Hyperparameters:
-        cells = [
-            self.tensors[index].reshape(()).to(self.vector.device, self.vector.dtype)
-            if index in self.tensors
-            else self.vector[index]
-            for index in range(self.vector.shape[0])
-        ]
+        cells = [self.number(index) for index in range(self.vector.shape[0])]
         return arrange(cells, self.positions, self.constants)
+
+    def number(self, index: int) -> Tensor:
+        if index in self.tensors:
+            return self.tensors[index].reshape(()).to(self.vector.device, self.vector.dtype)
+        return self.vector[index]
 
     def cell(self, name: str) -> Tensor:
         """One number of the vector, for a kernel."""

@@ -100,6 +100,7 @@ class Optimizer(torch_private.TorchProtocols):
 
     def _start_unplanned(self) -> None:
         self._token = torch_private.register(self)
+        self._own_step = torch_private.private_copy(Optimizer._observed_step, Optimizer.step)
         self._staleness = Staleness()
         self._homes = Homes()
         self._plan = Plan([], [], [], self.options.backend)
@@ -136,10 +137,11 @@ class Optimizer(torch_private.TorchProtocols):
             group.bind(self._algorithm_of(group), self._defaults_of(group), self._staleness)
         slots = [binding.make_slot(member, self._state) for member in members]
         place(slots, [self.global_step, self.skipped_steps, self.grad_norm])
-        plan = make_plan(groups, slots, frozen, self.options.backend)
-        if self.options.backend == "triton":
-            plan.batches()  # refuses now what it cannot serve
-        self._plan = plan
+        if not self._plan.still_serves(groups, slots):
+            plan = make_plan(groups, slots, frozen, self.options.backend)
+            if self.options.backend == "triton":
+                plan.batches()  # refuses now what it cannot serve
+            self._plan = plan
         self._staleness.stale = False
 
     def _follow_parameters(self) -> tuple[list[binding.Member], list[Tensor]]:
@@ -201,10 +203,15 @@ class Optimizer(torch_private.TorchProtocols):
 
     # Stepping
 
-    @torch_private.CompiledPerInstance
+    @torch_private.unwrapped_by_schedulers
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Update every parameter that has a gradient. Returns what `closure` returns."""
-        if self._is_observed():
+        return self._own_step(self, closure)
+
+    def _observed_step(self, closure: Callable[[], Any] | None) -> Any:
+        # Dynamo skips a frame that does not name torch, so `torch.compiler` is spelled out.
+        profiling = not torch.compiler.is_dynamo_compiling() and torch_private.is_profiling()
+        if profiling or self._has_step_hooks():
             return _step_with_hooks(self) if closure is None else _step_with_hooks(self, closure)
         return self._step(closure)
 

@@ -1,13 +1,12 @@
 """Everything that rests on private names of torch. tests/test_torch_private.py pins each one."""
 
 import functools
-import inspect
 import itertools
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -39,16 +38,12 @@ class TorchProtocols(torch.optim.Optimizer):
     def _patch_step_function(self) -> None:
         """Keep torch from wrapping `step`, which runs its own hooks."""
 
-    def _is_observed(self) -> bool:
+    def _has_step_hooks(self) -> bool:
         return bool(
             len(self._optimizer_step_pre_hooks)
             or len(self._optimizer_step_post_hooks)
             or len(_global_optimizer_pre_hooks)
             or len(_global_optimizer_post_hooks)
-            or (
-                not torch.compiler.is_dynamo_compiling()
-                and torch.autograd.profiler._is_profiler_enabled
-            )
         )
 
     def _load_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
@@ -58,36 +53,28 @@ class TorchProtocols(torch.optim.Optimizer):
         )
 
 
-class CompiledPerInstance:
-    """A method whose code object is each instance's own.
+def unwrapped_by_schedulers(step: Function) -> Function:
+    """A scheduler leaves a `step` with this mark alone. Dynamo refuses its wrapper."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    return step
+
+
+def private_copy(function: Function, caller: Callable[..., Any]) -> Function:
+    """`function` with a code object of its own, for `torch.compile(caller)` to compile instead.
 
     Dynamo files graphs under code objects and allows eight for each, so the ninth optimizer of a
     process would otherwise fail to compile.
     """
+    from torch._dynamo.eval_frame import skip_code
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        # Schedulers leave a method with this mark alone; Dynamo refuses their wrapper.
-        function._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-        self.function = function
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        setattr(owner, f"_shared_{name}", self.function)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self.function
-        if "_own_function" not in vars(instance):
-            shared = self.function
-            code = shared.__code__.replace(co_name=f"{shared.__name__}_{next(_serial_numbers)}")
-            own = types.FunctionType(code, shared.__globals__, argdefs=shared.__defaults__)
-            instance._own_function = functools.update_wrapper(own, shared)
-            del own.__wrapped__  # type: ignore[attr-defined]
-        return types.MethodType(instance._own_function, instance)
+    skip_code(caller.__code__)
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_serial_numbers)}")
+    return cast(Function, types.FunctionType(code, function.__globals__))
 
 
 def register(owner: Any) -> str:
     """A constant by which traced code can name `owner` to code that is not traced."""
-    _trace_as_ordinary_objects()
+    _keep_dynamo_out_of_our_groups()
     token = f"optimizer {next(_serial_numbers)}"
     _owners[token] = owner
     return token
@@ -97,10 +84,9 @@ def owner_of(token: str) -> Any:
     return _owners[token]
 
 
-def call_while_tracing(token: str, method: str) -> bool:
+def call_while_tracing(token: str, method: str, *constants: Any) -> Any:
     """Run a method of the real object once, when Dynamo reaches this call, and record nothing."""
-    getattr(_owners[token], method)()
-    return True
+    return getattr(_owners[token], method)(*constants) or True
 
 
 # What torch.compiler.assume_constant_result does, without importing Dynamo.
@@ -112,29 +98,32 @@ def never_traced(function: Function) -> Function:
 
 
 @functools.cache
-def _trace_as_ordinary_objects() -> None:
-    """Exempt our optimizers, and no others, from Dynamo's special handling of optimizers.
+def _keep_dynamo_out_of_our_groups() -> None:
+    """Exempt our optimizers, and no others, from one of Dynamo's special cases.
 
     On any read of `param_groups` it edits the groups as if they were exactly dicts, and guards on
     every float in them.
     """
     from torch._dynamo.variables.optimizer import OptimizerVariable
 
-    special = OptimizerVariable.var_getattr
+    edit_groups = getattr(OptimizerVariable, "_set_capturable", None)
+    if edit_groups is None:  # a later torch without it must still be able to train
+        return
 
-    def var_getattr(variable: Any, tx: Any, name: str) -> Any:
+    def edit_foreign_groups(variable: Any, tx: Any) -> None:
         if not isinstance(variable.value, TorchProtocols):
-            return special(variable, tx, name)
-        if isinstance(inspect.getattr_static(variable.value, name, None), CompiledPerInstance):
-            name = f"_shared_{name}"  # torch 2.4 cannot trace a descriptor
-        return super(OptimizerVariable, variable).var_getattr(tx, name)
+            edit_groups(variable, tx)
 
-    OptimizerVariable.var_getattr = var_getattr  # type: ignore[method-assign,assignment]
+    OptimizerVariable._set_capturable = edit_foreign_groups  # type: ignore[method-assign,assignment]
 
 
 def mark_static(tensor: Tensor) -> None:
     """Promise Dynamo a fixed shape and address, which CUDA graphs need of a mutated input."""
     torch._dynamo.mark_static_address(tensor, guard=True)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def is_intercepted() -> bool:

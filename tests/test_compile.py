@@ -100,7 +100,7 @@ def test_writing_a_group_in_compiled_code_is_not_lost():
 def test_hooks_and_an_overriding_step_compile():
     class Clamped(SGD):
         def step(self, closure=None):
-            SGD.step(self, closure)  # Dynamo cannot follow super() to a descriptor
+            super().step(closure)
             with torch.no_grad():
                 self.param_groups[0]["params"][0].clamp_(min=0)
 
@@ -118,14 +118,14 @@ def test_many_optimizers_and_shapes_each_get_a_static_graph():
     settings, graphs = torch._dynamo.config.get_config_copy(), []
 
     def record(graph, inputs):
-        graphs.append(all(isinstance(value, torch.Tensor) for value in inputs))
+        graphs.append([value for value in inputs if not isinstance(value, torch.Tensor)])
         return graph
 
     for size in range(2, 14):
         params = parameters([(size, n) for n in range(2, 22 if size == 2 else 3)])
         set_gradients(params, 0)
         torch.compile(SGD(params, momentum=0.9).step, backend=record, fullgraph=True)()
-    assert graphs == [True] * 12
+    assert graphs == [[]] * 12  # a dynamic size would be an input
     assert torch._dynamo.config.get_config_copy() == settings
 
 

@@ -17,6 +17,7 @@ from static_optim.engine.dispatch import (
     is_ordinary,
     traced_batches,
 )
+from static_optim.engine.listwise import compiled_batches
 from static_optim.engine.plain import total
 from static_optim.engine.slots import Control, Gradients, Rule, Slot
 from static_optim.groups import ParamGroup
@@ -37,6 +38,8 @@ class Plan:
         self.params = [slot.param for slot in slots]
         self._eager: dict[Rule | None, list[Batch]] = {}
 
+        self._token = torch_private.register(self)
+        self._fingerprint = _fingerprint(groups, slots)
         self._descriptions = [_describe(param) for param in self.params]
         self._ordinary = all(map(is_ordinary, self.params))
         if self._ordinary:
@@ -44,7 +47,11 @@ class Plan:
             self._unmoved = torch_private.address_check(self.params + state)
             self._regular = torch_private.layout_check([p.detach() for p in self.params])
 
-    def gradients(self, groups: list[dict[str, Any]]) -> Gradients | None:
+    def still_serves(self, groups: list[ParamGroup], slots: list[Slot]) -> bool:
+        """Whether a new plan would be this one again. Keeping it keeps what was compiled for it."""
+        return _fingerprint(groups, slots) == self._fingerprint and bool(self.gradients(groups))
+
+    def gradients(self, groups: list[Any]) -> Gradients | None:
         """This step's gradients, or None if the optimizer has changed and needs a new plan."""
         if not (_identical(groups, self.groups) and _identical(_members(groups), self.members)):
             return None
@@ -81,11 +88,20 @@ class Plan:
         return Gradients(tensors, False)
 
     def batches(self, rule: Rule | None = None) -> list[Batch]:
-        if torch.compiler.is_dynamo_compiling() or torch_private.is_intercepted():
+        if torch.compiler.is_dynamo_compiling():
+            return getattr(self, torch_private.call_while_tracing(self._token, "_compiled", rule))
+        if torch_private.is_intercepted():
             return traced_batches(self.slots, rule)
         if rule not in self._eager:
             self._eager[rule] = eager_batches(self.slots, rule, self.backend)
         return self._eager[rule]
+
+    def _compiled(self, rule: Rule | None) -> str:
+        """Names an attribute with the batches for Dynamo, which would miss a new entry in a dict."""
+        name = f"_compiled_batches_{id(rule)}"
+        if not hasattr(self, name):
+            setattr(self, name, compiled_batches(self.slots, rule))
+        return name
 
     def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
         sums = [b.runner.sum_of_squares(b.share(gradients), multiplier) for b in self.batches()]
@@ -124,3 +140,11 @@ def _identical(a: list[Any], b: list[Any]) -> bool:
 
 def _describe(param: Tensor) -> tuple[Any, ...]:
     return type(param), param.dtype, param.device, param.shape, param.stride()
+
+
+def _fingerprint(groups: list[ParamGroup], slots: list[Slot]) -> list[Any]:
+    mirrors = [mirror for group in groups for mirror in group.mirrors.values()]
+    return [(id(m), repr((m.constants, m.positions))) for m in mirrors] + [
+        (slot.name, id(slot.param), [(key, id(tensor)) for key, tensor in slot.state.items()])
+        for slot in slots
+    ]

@@ -9,7 +9,7 @@ from static_optim.engine.slots import Gradients, Slot
 from static_optim.state import same_order
 from static_optim_backends.cuda.launch import upload
 
-BLOCK = 2048  # elements for each program
+BLOCK = 1024  # elements for each program
 WARPS = 4
 
 # A tensor's row starts with these, and goes on with the address of each state tensor.

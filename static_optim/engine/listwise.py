@@ -1,0 +1,164 @@
+"""A rule over lists of tensors, for torch.compile.
+
+Dynamo then traces each operator once for a whole group rather than once for each tensor, the
+per-tensor scalars become one short vector, and Inductor merges the tensors into a few kernels.
+"""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from static_optim.engine.dispatch import Batch, is_ordinary
+from static_optim.engine.plain import PlainRunner
+from static_optim.engine.program import SUM, Input, Program, dtype_of, trace
+from static_optim.engine.slots import Control, Gradients, Rule, Slot, Unsupported
+from static_optim.engine.update import PARAM, write
+from static_optim.precision import compute_dtype
+
+# The operators that Inductor merges across a list. Any other is applied tensor by tensor.
+_FOREACH = {
+    name: getattr(torch, f"_foreach_{name}")
+    for name in ("abs", "add", "div", "maximum", "minimum", "mul", "neg", "sign", "sqrt", "sub")
+}
+
+
+def compiled_batches(slots: list[Slot], rule: Rule | None) -> list[Batch]:
+    """A list for each set of slots that can share one, and the rule as written for the rest."""
+    alike: dict[Hashable, list[int]] = {}
+    for index, slot in enumerate(slots):
+        if is_ordinary(slot.param):
+            with suppress(Unsupported):
+                program = trace(slot, rule or slot.rule, counts=rule is None)
+                alike.setdefault((program.identity, slot.mirror), []).append(index)
+    lists = [indices for indices in alike.values() if len(indices) > 1]
+    rest = sorted(set(range(len(slots))).difference(*lists))
+    batches = [Batch(ListwiseRunner([slots[i] for i in own], rule), own) for own in lists]
+    return [*batches, Batch(PlainRunner([slots[i] for i in rest], rule), rest)]
+
+
+class ListwiseRunner(PlainRunner):
+    """Slots that share a program and a group."""
+
+    def __init__(self, slots: list[Slot], rule: Rule | None) -> None:
+        super().__init__(slots, rule)
+        program = trace(slots[0], rule or slots[0].rule, counts=rule is None)
+        self.dtype = compute_dtype(slots[0].param.dtype)
+        self.inputs = [tuple(source) for node, source in program.inputs.items() if node.users]
+        self.outputs = list(program.outputs)
+        self.function = _over_lists(program, self.dtype, slots[0].param.device)
+
+    def run(self, gradients: Gradients, control: Control) -> None:
+        present = [index for index, grad in enumerate(gradients.tensors) if grad is not None]
+        if not present:
+            return
+        slots = [self.slots[index] for index in present]
+        grads = [gradients.tensors[index] for index in present]
+        operands = [self._operand(kind, key, slots, grads, control) for kind, key in self.inputs]
+        for position, values in enumerate(self.function(len(slots), *operands)):
+            targets = _stored(slots, self.outputs[position])
+            if control.skip is None:
+                torch._foreach_copy_(targets, values)
+            else:
+                for index, target in enumerate(targets):
+                    write(target, values[index], control)
+
+    def _operand(self, kind: str, key: Any, slots: list[Slot], grads: Any, control: Control) -> Any:
+        """A list for elements; for scalars, a vector with one entry or one for each tensor."""
+        mirror = slots[0].mirror
+        if kind == "elements":
+            return _stored(slots, key)
+        if kind == "grad":
+            return [grad if grad.dtype == self.dtype else grad.to(self.dtype) for grad in grads]
+        if kind == "scalar":
+            return torch.cat(_stored(slots, key))
+        if kind == "hyperparameter":
+            return mirror.number(key).reshape(1)
+        if kind == "multiplier" and control.multiplier is not None:
+            return control.multiplier.to(mirror.vector.device, self.dtype).reshape(1)
+        numbers = [1] if kind == "multiplier" else [slot.param.numel() for slot in slots]
+        return torch.tensor(numbers, dtype=self.dtype, device=mirror.vector.device)
+
+
+def _stored(slots: list[Slot], name: str) -> list[Tensor]:
+    return [slot.param if name == PARAM else slot.state[name] for slot in slots]
+
+
+def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
+    """The program as a function of the number of tensors and of `ListwiseRunner`'s operands."""
+    graph = fx.Graph()
+    count = graph.placeholder("count")
+    values = {node: graph.placeholder(node.name) for node in program.inputs if node.users}
+    spread: dict[fx.Node, fx.Node] = {}
+
+    def as_list(node: fx.Node) -> fx.Node:
+        if node in program.varying:
+            return values[node]
+        if node not in spread:
+            narrowed = dtype if dtype_of(node).is_floating_point else dtype_of(node)
+            spread[node] = graph.call_function(_spread, (values[node], count, narrowed))
+        return spread[node]
+
+    for node in program.nodes:
+        if node in program.inputs:
+            continue
+        op: Any = node.target
+        kwargs = {**node.kwargs, "device": device} if "device" in node.kwargs else node.kwargs
+        if op is SUM:
+            values[node] = graph.call_function(_sums, (values[node.all_input_nodes[0]],))
+        elif node not in program.varying:
+            args, kwargs = fx.map_arg((node.args, kwargs), values.__getitem__)
+            result = graph.call_function(op, args, kwargs)
+            values[node] = graph.call_method("reshape", (result, -1))
+        else:
+            args, kwargs = fx.map_arg((node.args, kwargs), as_list)
+            if (foreach := _foreach_form(node, program, dtype)) is not None:
+                values[node] = graph.call_function(foreach, args)
+            else:
+                values[node] = graph.call_function(_each, (op, count, *args), kwargs)
+
+    def output(name: str, node: fx.Node) -> fx.Node:
+        if Input("scalar", name) in program.inputs.values():
+            return graph.call_function(_entries, (values[node], count))
+        return as_list(node)
+
+    graph.output([output(name, node) for name, node in program.outputs.items()])
+    return fx.GraphModule({}, graph).forward
+
+
+def _foreach_form(node: fx.Node, program: Program, dtype: torch.dtype) -> Any:
+    uniform = all(
+        dtype_of(operand) == dtype
+        or (operand not in program.varying and dtype_of(operand).is_floating_point)
+        for operand in node.all_input_nodes
+    )
+    if node.kwargs or not uniform or not isinstance(node.args[0], fx.Node):
+        return None
+    return _FOREACH.get(node.target.overloadpacket.__name__)  # type: ignore[union-attr]
+
+
+def _each(op: Any, count: int, *args: Any, **kwargs: Any) -> list[Tensor]:
+    return [
+        op(*[arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args], **kwargs)
+        for index in range(count)
+    ]
+
+
+def _sums(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([tensor.sum() for tensor in tensors])
+
+
+def _spread(vector: Tensor, count: int, dtype: torch.dtype) -> list[Tensor]:
+    vector = _in_memory(vector.to(dtype))
+    return [vector[0]] * count if vector.shape[0] == 1 else list(vector.unbind())
+
+
+def _entries(vector: Tensor, count: int) -> list[Tensor]:
+    return list(_in_memory(vector).expand(count).split(1))
+
+
+def _in_memory(vector: Tensor) -> Tensor:
+    """The same vector. Inductor stores it, and so does not redo float64 powers for each element."""
+    return vector.as_strided(vector.shape, vector.stride())
