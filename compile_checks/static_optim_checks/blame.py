@@ -1,5 +1,6 @@
 """Choose the line of a stack that the optimizer's author can change."""
 
+import contextlib
 import inspect
 import os
 import sys
@@ -101,8 +102,8 @@ def raised_at(error: BaseException) -> Location | None:
 
 def definition(thing: Callable[..., Any]) -> Location:
     """Where a class or function is defined."""
-    try:
-        thing = inspect.unwrap(thing)
-        return Location(inspect.getfile(thing), inspect.getsourcelines(thing)[1])
-    except (OSError, TypeError):
-        return Location("<unknown>", 0)
+    # A class's source cannot be found if it claims another module, as some of torch's do.
+    for candidate in (inspect.unwrap(thing), inspect.getattr_static(thing, "__init__")):
+        with contextlib.suppress(OSError, TypeError):
+            return Location(inspect.getfile(candidate), inspect.getsourcelines(candidate)[1])
+    return Location("<unknown>", 0)

@@ -52,7 +52,12 @@ def _observe(subject: Subject, compiler: Compiler) -> Observation:
     # in the first step, and their recompiles go away with the break.
     fragments: set[str] = set()
     for step in range(subject.steps):
-        training.iterate(step)
+        try:
+            training.iterate(step)
+        except Exception as error:
+            if observation.findings and torch_internals.is_recompile_limit(error):
+                break  # The recompiles that led to it are the finding.
+            raise
         observation.snapshots[step] = snapshot(training.model, training.optimizer)
         for guard in compiler.failed_guards:
             if step == 0 and not compiler.fullgraph:

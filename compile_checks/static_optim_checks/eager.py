@@ -1,5 +1,6 @@
 """The eager run: it shows state made during a step, and is the reference for every backend."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -71,12 +72,16 @@ class Reference:
             differences = self._differences(step, actual)
             for name in self._initial:
                 if name in differences:
-                    message = (
-                        f"After step {step + 1}, the update of {name} differs from eager's by "
-                        f"{differences[name]:.2%}; the tolerance is {self.tolerance:.2%}."
-                    )
+                    message = f"After step {step + 1}, {name} {self._in_words(differences[name])}."
                     yield Finding(Kind.MISMATCH, self._first_writer(step, differences), message)
                     return
+
+    def _in_words(self, error: float) -> str:
+        if math.isnan(error):
+            return "holds NaN, and in eager mode it does not"
+        if math.isinf(error):
+            return "is infinite, or has moved while eager's has not"
+        return f"is off by {error:.2%} of eager's update; the tolerance is {self.tolerance:.2%}"
 
     def _differences(self, step: int, actual: Snapshot) -> dict[str, float]:
         """The relative error of each weight's movement, and of each state tensor, if too large."""
@@ -88,7 +93,7 @@ class Reference:
             error = _norm(actual[name].to(expected.dtype) - expected)
             size = _norm(expected if is_state else expected - self._initial[name])
             if not error <= self.tolerance * size + _rounding_error(expected):  # NaN fails too.
-                differences[name] = error / size if size else float("inf")
+                differences[name] = error / size if size else error * math.inf
         return differences
 
     def _first_writer(self, step: int, differences: dict[str, float]) -> Location:

@@ -73,6 +73,11 @@ def refusal(error: Exception) -> Break | None:
     return None
 
 
+def is_recompile_limit(error: Exception) -> bool:
+    """Whether `fullgraph=True` has refused to compile a function yet again."""
+    return "RecompileLimit" in type(error).__name__ or "cache_size_limit" in str(error)
+
+
 def data_dependent_values(graph: fx.GraphModule) -> Iterator[tuple[bool, list[FrameSummary]]]:
     """For each number or shape that depends on a tensor's values: is it a shape, and its stack.
 

@@ -82,7 +82,7 @@ class GraphBreak(Static):
 class PythonCounter(Static):
     def direction(self, grad, state):
         calls = self.clock.calls = self.clock.calls + 1  # recompile
-        return grad / calls
+        return grad / len(range(calls))  # A range needs the very number, so each step is new.
 
 
 class WarmUp(Static):

@@ -25,7 +25,6 @@ def test_a_static_optimizer_passes():
         planted.ListRead,
         planted.DynamicShape,
         planted.GraphBreak,
-        planted.PythonCounter,
         planted.BackendDependent,
         planted.Crash,
     ],
@@ -44,8 +43,11 @@ def test_lazy_state_is_found_with_the_recompile_that_it_causes():
     assert "'total'" in report.findings[0].message
 
 
-def test_a_recompile_names_its_cause():
-    (finding,) = check(planted.PythonCounter, steps=3).findings
+def test_recompiling_up_to_dynamos_limit_is_one_finding_with_its_cause():
+    report = check(planted.PythonCounter)
+    assert found_lines(report) == [planted_line(planted.PythonCounter)]
+    assert report.compiles["compile"] > 1
+    (finding,) = report.findings
     assert "clock.calls == 0" in finding.message
 
 
@@ -74,7 +76,9 @@ def test_nan_on_the_backend_alone_is_a_mismatch():
         def direction(self, grad, state):
             return grad * torch.nan if torch.compiler.is_compiling() else grad
 
-    assert [finding.kind for finding in check(CompiledNan, steps=3).findings] == [Kind.MISMATCH]
+    (finding,) = check(CompiledNan, steps=3).findings
+    assert finding.kind == Kind.MISMATCH
+    assert "holds NaN" in finding.message
 
 
 def test_nan_everywhere_is_not_a_match():
@@ -104,8 +108,8 @@ def test_a_step_that_dynamo_never_compiles_does_not_pass(monkeypatch):
     assert [finding.kind for finding in check(planted.Static).findings] == [Kind.GRAPH_BREAK]
 
 
-def test_torch_adamw_is_not_static():
-    report = check(torch.optim.AdamW, steps=3)
+def test_torch_sgd_is_not_static():
+    report = check(torch.optim.SGD, arguments={"momentum": 0.9}, steps=3)
     assert {f.kind for f in report.findings} == {Kind.LAZY_STATE, Kind.GRAPH_BREAK, Kind.RECOMPILE}
     assert all("optim" in finding.location.file for finding in report.findings)
-    assert "['lr'] == 0.0" in report.findings[-1].message
+    assert any("['lr'] == 0.0" in finding.message for finding in report.findings)

@@ -144,6 +144,6 @@ def _differences(
 
 
 def _hint(operation: str) -> str:
-    if operation in ("constant(0)", "constant(1)", "constant(-1)"):
+    if re.fullmatch(r"constant\(-?[01]\)", operation):
         return " XLA compiles in any Python number that is 0, 1 or -1, and new tensors of them."
     return ""
