@@ -93,7 +93,8 @@ class Sinkhorn(Optimizer):
         row_norms = _norms(update, dim=1)
         update = torch.where(row_norms <= hp["tau"] * row_norms.mean(), 0.0, update)
         for index in range(hp["steps"]):
-            update = update / (_norms(update, dim=1 - index % 2) + hp["eps"])
+            # Not a division: XLA would merge the divisors, and eps * eps is 0 in float32.
+            update = update * (_norms(update, dim=1 - index % 2) + hp["eps"]).reciprocal()
         step_size = hp["lr"] * hp["correction"] * math.sqrt(param.shape[1])
         return param - step_size * update, {"momentum_buffer": buffer}
 

@@ -67,7 +67,7 @@ class Homes:
         """No parameter has a gradient, which is all that shows of a replacement gone unseen."""
         if any(param.is_meta for param in params):
             raise RuntimeError(
-                f"The optimizer's parameters are on the meta device. Materialise the model. {_REMEDY}"
+                f"The parameters are on the meta device. Materialise the model. {_REMEDY}"
             )
         if not self._has_warned and not all(self._homes.get(param) for param in params):
             self._has_warned = True
@@ -121,4 +121,10 @@ def _live_modules() -> list[nn.Module]:
     # resumed, and fail on finding a second reference to a tuple that it is still building.
     objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
     is_module: Iterator[bool] = map(nn.Module.__subclasscheck__, map(type, again))
-    return list(compress(objects, is_module))
+    collects = gc.isenabled()
+    gc.disable()  # a collection now would free tensors that the list still refers to
+    try:
+        return list(compress(objects, is_module))
+    finally:
+        if collects:
+            gc.enable()
