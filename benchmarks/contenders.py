@@ -65,7 +65,7 @@ class Algorithm:
 
 
 def compiled(stock: type, params: list, lr: float, **settings: Any) -> torch.optim.Optimizer:
-    """torch's recipe for a compiled step: a tensor for the rate, so that schedules don't recompile."""
+    """torch's recipe for a compiled step, with a tensor rate so that schedules don't recompile."""
     optimizer = stock(params, lr=torch.tensor(lr, device=params[0].device), **settings)
     step = optimizer.step
     optimizer.compiled_step = torch.compile(lambda: step())

@@ -204,7 +204,7 @@ class Optimizer(torch_private.TorchProtocols):
     # Stepping
 
     @torch_private.unwrapped_by_schedulers
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
         return self._own_step(self, closure)
 

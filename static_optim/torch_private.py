@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
-_TAKES_LISTS = torch.__version__ >= (2, 5)  # of increment_version
+_TAKES_LISTS = torch.__version__ >= "2.5"  # of increment_version
 
 
 class TorchProtocols(torch.optim.Optimizer):
@@ -94,7 +94,7 @@ call_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def never_traced(function: Function) -> Function:
-    return torch._disable_dynamo(function)
+    return cast(Function, torch._disable_dynamo(function))
 
 
 @functools.cache

@@ -97,7 +97,7 @@ class Plan:
         return self._eager[rule]
 
     def _compiled(self, rule: Rule | None) -> str:
-        """Names an attribute with the batches for Dynamo, which would miss a new entry in a dict."""
+        """Puts the batches in an attribute, since Dynamo would miss a new entry in a dict."""
         name = f"_compiled_batches_{id(rule)}"
         if not hasattr(self, name):
             setattr(self, name, compiled_batches(self.slots, rule))

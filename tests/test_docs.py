@@ -1,0 +1,44 @@
+"""The Python in the manual runs: each page's blocks in order, as one script."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PLATFORMS = {"xla.md": "torch_xla", "cerebras.md": "cerebras"}
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+def runnable_here():
+    """A platform's environment runs that platform's page, and the main one all the others."""
+    own = [name for name, package in PLATFORMS.items() if importlib.util.find_spec(package)]
+    names = own or [page.name for page in PAGES if page.name not in PLATFORMS]
+    return [page for page in PAGES if page.name in names and code_of(page)]
+
+
+@pytest.mark.parametrize("page", runnable_here(), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_of(page))
+    environment = os.environ | {"PJRT_DEVICE": "CPU"}
+    result = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page.name, page.parent / target)
+        for page in PAGES
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    ]
+    assert links and [link for link in links if not link[1].exists()] == []
