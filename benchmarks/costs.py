@@ -59,10 +59,8 @@ def cpu(_: argparse.Namespace) -> None:
             time = median_ms(optimizer.step, budget=2)
             with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
                 optimizer.step()
-            largest = max(event.self_cpu_memory_usage for event in trace.events())
-            print(
-                f"{library.__name__}, {label}: {time:.1f} ms, temporaries up to {largest / 2**20:.1f} MiB"
-            )
+            largest = max(event.self_cpu_memory_usage for event in trace.events()) / 2**20
+            print(f"{library.__name__}, {label}: {time:.1f} ms, temporary {largest:.1f} MiB")
 
 
 def main() -> None:

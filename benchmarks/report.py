@@ -31,11 +31,9 @@ def summary(results: dict[str, Any]) -> str:
     lines = []
     for cell in results["cells"]:
         case = f"{cell['algorithm']} on {cell['workload']} in {cell['precision']}"
-        for mode in MODES:
-            if (peer := best_peer(cell, mode)) and peer[1] <= cell["ours"][mode]:
-                lines.append(
-                    f"LOST {case}, {mode}: {cell['ours'][mode]:.3f} ms, {peer[0]} {peer[1]:.3f}"
-                )
+        for mode, ours in cell["ours"].items():
+            if (peer := best_peer(cell, mode)) and peer[1] <= ours:
+                lines.append(f"LOST {case}, {mode}: {ours:.3f} ms, {peer[0]} {peer[1]:.3f}")
     lines = lines or ["No peer was faster in any case."]
     failures = {(name, why) for cell in results["cells"] for name, why in cell["failed"].items()}
     return "\n".join(lines + [f"{name} could not run: {why}" for name, why in sorted(failures)])

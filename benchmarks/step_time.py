@@ -73,9 +73,7 @@ def check(algorithm: Algorithm, precision: str, shapes: Shapes) -> dict[str, flo
     limit = (
         0.1 if dtype != torch.float32 else 0.03 if algorithm.name in ("Muon", "Sinkhorn") else 1e-4
     )
-    if not error <= limit:
-        raise AssertionError(f"{algorithm.name} in {precision} is {error:.2g} off the plain path")
-    return {"error": error, "scratch": scratch / start.nbytes}
+    return {"error": error, "agrees": error <= limit, "scratch": scratch / start.nbytes}
 
 
 def measure(key: str, workload: str, precision: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -131,6 +129,8 @@ def main() -> None:
                     args.out.write_text(json.dumps(results))
     print(summary(results))
     plot(results, args.out.with_suffix(".png"))
+    if wrong := [describe(cell, bandwidth) for cell in results["cells"] if not cell["agrees"]]:
+        raise SystemExit("\n".join(["These differ from the plain path:", *wrong]))
 
 
 if __name__ == "__main__":

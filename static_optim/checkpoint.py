@@ -6,7 +6,7 @@ The stamp is in the groups because torch.distributed.checkpoint drops other top-
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -33,19 +33,15 @@ def stamp(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
         saved["saved_by"] = optimizer._algorithm_of(group).checkpoint_name()
         saved["format_version"] = FORMAT_VERSION
-        # Tells a frozen parameter from one whose state has been lost.
-        saved["stateless"] = [
-            index for index, key in enumerate(saved["params"]) if key not in state_dict["state"]
-        ]
+        # Tells a frozen parameter from one whose state has been lost. It is text because
+        # torch.distributed.checkpoint takes sequences apart, and so loses an empty one.
+        stateless = [i for i, key in enumerate(saved["params"]) if key not in state_dict["state"]]
+        saved["stateless"] = " ".join(map(str, stateless))
         saved.update({name: _plain(getattr(optimizer, name)) for name in COUNTERS})
 
 
 def _plain(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value  # sheds the compiler's marks
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
 @dataclass
@@ -58,13 +54,7 @@ class Checkpoint:
 
     def copy_into(self, optimizer: "Optimizer") -> None:
         """Existing tensors are kept, so compiled and captured graphs stay valid."""
-        for group, settings in zip(optimizer.param_groups, self.settings, strict=True):
-            for key, value in settings.items():
-                held = group.get(key)
-                if isinstance(held, Tensor) and held.numel() == 1 and _is_number(value):
-                    assign(held, value.reshape(()) if isinstance(value, Tensor) else value)
-                else:
-                    group[key] = copy.deepcopy(value)
+        _copy_settings(optimizer.param_groups, self.settings)
         for param, specs, saved in self.state:
             held = optimizer.state[param]
             if not (saved or held):
@@ -81,18 +71,45 @@ class Checkpoint:
             assign(getattr(optimizer, name), value)
 
 
+def _copy_settings(groups: list[dict[str, Any]], saved: list[dict[str, Any]]) -> None:
+    """A setting that is a tensor stays the same tensor, which a CUDA graph reads by address."""
+    written: dict[Tensor, float] = {}  # groups may share one
+    for group, settings in zip(groups, saved, strict=True):
+        for key, value in settings.items():
+            held = group.get(key)
+            if (
+                _is_live_number(held)
+                and (isinstance(value, float) or _is_live_number(value))
+                and written.setdefault(held, float(value)) == float(value)
+            ):
+                assign(held, float(value))
+            else:
+                group[key] = copy.deepcopy(value)
+
+
+def _is_live_number(value: Any) -> TypeGuard[Tensor]:
+    readable = type(value) is Tensor and (value.is_cpu or value.is_cuda)
+    return readable and value.numel() == 1 and value.is_floating_point()
+
+
 def read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> Checkpoint:
     """Check all of `state_dict` against the optimizer, and change neither."""
-    for key, kind in (("state", Mapping), ("param_groups", list | tuple)):
-        if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get(key), kind):
-            raise ValueError(f"it has no {key!r}, so it is cut short or not an optimizer's")
-    saved_groups, groups = state_dict["param_groups"], optimizer.param_groups
+    saved_groups, groups = _part(state_dict, "param_groups", list | tuple), optimizer.param_groups
+    # The stamps come first: another version or algorithm explains every other difference.
+    for saved_group, group in zip(saved_groups, groups, strict=False):
+        if isinstance(saved_group, Mapping) and "saved_by" in saved_group:
+            _check_stamp(saved_group, optimizer._algorithm_of(group).checkpoint_name())
+    saved_state = _part(state_dict, "state", Mapping)
     if len(saved_groups) != len(groups):
-        raise ValueError(f"it has {len(saved_groups)} groups and the optimizer has {len(groups)}")
+        authors = [g["saved_by"] for g in saved_groups if isinstance(g, dict) and "saved_by" in g]
+        raise ValueError(
+            f"it has {len(saved_groups)} groups and the optimizer has {len(groups)}"
+            + (f"; they were saved by {', '.join(map(str, authors))}" if authors else "")
+        )
 
     checkpoint = Checkpoint([], [], {})
     for index, saved_group in enumerate(saved_groups):
-        _read_group(optimizer, index, saved_group, state_dict["state"], checkpoint)
+        _read_group(optimizer, index, saved_group, saved_state, checkpoint)
 
     if saved_groups and "saved_by" in saved_groups[0]:
         checkpoint.counters = {name: saved_groups[0][name] for name in COUNTERS}
@@ -100,6 +117,12 @@ def read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> Checkpoint:
         steps = [int(saved[STEP]) for _, _, saved in checkpoint.state if saved]
         checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
     return checkpoint
+
+
+def _part(state_dict: Any, key: str, kind: Any) -> Any:
+    if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get(key), kind):
+        raise ValueError(f"it has no {key!r}, so it is cut short or not an optimizer's")
+    return state_dict[key]
 
 
 def _read_group(
@@ -114,27 +137,28 @@ def _read_group(
     if not isinstance(saved_group, Mapping):
         raise ValueError(f"its group {index} is a {type(saved_group).__name__}, not a dict")
     ours = "saved_by" in saved_group
-    if ours:
-        _check_stamp(saved_group, algorithm.checkpoint_name())
     states = _states_of(saved_group, saved_state, index, len(group["params"]))
     settings = {key: value for key, value in saved_group.items() if key not in ("params", *STAMP)}
-    if not (ours or _has_lost_its_stamp(settings, states, optimizer._defaults_of(group))):
+    defaults = optimizer._defaults_of(group)
+    # torch's `flatten_optimizer_state_dict` drops the stamp.
+    if not (ours or (_counts_like_ours(saved_state) and defaults.keys() <= settings.keys())):
         settings = {"maximize": False} | {k: _as_python(value) for k, value in settings.items()}
         try:
             algorithm.adopt(settings, states)
         except (KeyError, TypeError) as error:
             raise ValueError(f"it is not a checkpoint of {algorithm.__name__}: {error!r}") from None
     fault = "it is cut short" if ours else f"it is not a checkpoint of {algorithm.__name__}"
-    if missing := sorted(optimizer._defaults_of(group).keys() - settings.keys()):
+    if missing := sorted(defaults.keys() - settings.keys()):
         raise ValueError(f"group {index} lacks {missing}: {fault}")
     merged = {**group, **settings}
     checked_settings(algorithm, merged, f"group {index}")
 
+    stateless = saved_group["stateless"].split() if ours else []
     for position, (name, param) in enumerate(named_params(group, index)):
         saved = states[position]
         algorithm.check_param(param, merged)
         specs = optimizer._state_of(param, merged)
-        expected = ours and param.requires_grad and position not in saved_group["stateless"]
+        expected = ours and param.requires_grad and str(position) not in stateless
         if (saved or expected) and (missing := sorted(specs.keys() - saved.keys() - {RESIDUAL})):
             raise ValueError(f"{name} lacks state {missing}: {fault}")
         if not ours and (unknown := sorted(saved.keys() - specs.keys() - {RESIDUAL})):
@@ -165,13 +189,10 @@ def _states_of(
     return [{name: value for name, value in e.items() if value is not None} for e in entries]
 
 
-def _has_lost_its_stamp(
-    settings: Mapping[str, Any], states: list[dict[str, Any]], defaults: Mapping[str, Any]
-) -> bool:
-    """torch's `flatten_optimizer_state_dict` drops it. No other library counts steps as we do."""
-    steps = [state.get(STEP) for state in states if state]
-    counted = [isinstance(s, Tensor) and (s.shape, s.dtype) == ((1,), torch.int32) for s in steps]
-    return all(counted) and defaults.keys() <= settings.keys()
+def _counts_like_ours(saved_state: Mapping[Any, Any]) -> bool:
+    entry = next((entry for entry in saved_state.values() if entry), None)
+    step = entry.get(STEP) if isinstance(entry, Mapping) else None
+    return isinstance(step, Tensor) and (step.shape, step.dtype) == ((1,), torch.int32)
 
 
 def _as_python(setting: Any) -> Any:
@@ -195,5 +216,7 @@ def _check_stamp(saved_group: Mapping[str, Any], algorithm: str) -> None:
         raise ValueError(f"a group lacks {missing}: it is cut short")
     if version != FORMAT_VERSION:
         raise ValueError(f"it has an unknown format version, {version!r}")
+    if not isinstance(saved_group["stateless"], str):
+        raise ValueError(f"its 'stateless' must be text, got {saved_group['stateless']!r}")
     counters = dict.fromkeys(COUNTERS, State(shape=()))
     check_shapes(saved_group, counters, Tensor(), "the optimizer")

@@ -51,9 +51,15 @@ class Reference:
             self.snapshots.append(snapshot(training.model, training.optimizer))
         if steps_that_make_state:
             self.findings.extend(self._made_state(steps_that_make_state[-1]))
-        for name, weight in training.model.named_parameters():
-            if not weight.isfinite().all():
+        # Either of these would match on any backend, and prove nothing.
+        final = self.snapshots[-1]
+        for name in self._initial:
+            if not final[name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after eager training")
+        if all(torch.equal(final[name], start) for name, start in self._initial.items()):
+            raise ValueError(
+                "no weight has moved. Does the factory use the parameters it is given?"
+            )
 
     def _made_state(self, last_step: int) -> Iterator[Finding]:
         training = Training(self.subject)

@@ -39,7 +39,12 @@ class Subject:
         return blame.definition(self.factory)
 
     def new_model(self, device: Device = "cpu") -> nn.Module:
-        return copy.deepcopy(self.workload.model).to(device)
+        # The parameters are moved first, since `to` would untie shared weights on XLA.
+        moved = {
+            id(param): nn.Parameter(_copy_to(param, device), param.requires_grad)
+            for param in self.workload.model.parameters()
+        }
+        return copy.deepcopy(self.workload.model, moved).to(device)
 
     def new_batch(self, device: Device = "cpu") -> Any:
         return _copy_to(self.workload.batch, device)

@@ -56,8 +56,9 @@ def check(
     _validate(factory, names, steps, tolerance)
     probes = {name: load_probe(name) for name in names}
     arguments = dict(arguments or {})
-    while isinstance(factory, functools.partial) and not factory.args:
-        factory, arguments = factory.func, factory.keywords | arguments
+    if isinstance(factory, functools.partial) and not factory.args:
+        arguments = factory.keywords | arguments
+        factory = factory.func  # For its name and its source line.
 
     with torch.random.fork_rng(devices=[]):
         subject = _choose_subject(factory, arguments, workload, steps)

@@ -1,6 +1,7 @@
 """Which part of a tensor each rank holds.
 
-DTensor has moved between releases and is slow to import, so it is known here by its methods.
+DTensor has moved between releases and is slow to import, so it is known here by its methods. This
+is the only module that touches private names of torch.distributed.
 """
 
 import functools
@@ -63,6 +64,11 @@ def _boxes(shape: tuple[int, ...], counts: tuple[int, ...], dims: tuple[int, ...
 
 def is_dtensor(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether the first FSDP holds it. Its shards are ordinary tensors that tell no layout."""
+    return getattr(param, "_fsdp_flattened", False)
 
 
 def local(tensor: Any) -> Tensor:

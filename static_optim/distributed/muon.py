@@ -6,7 +6,7 @@ from torch import Tensor
 from static_optim.algorithms.muon import descend, momentum_direction, orthogonal_update
 from static_optim.distributed.collectives import as_row, assemble, exchange, from_row
 from static_optim.distributed.layout import Layout
-from static_optim.distributed.runners import ShardRunner, Sharding
+from static_optim.distributed.runners import Sharding, ShardRunner
 from static_optim.engine.slots import Control, Gradients, Slot, Tensors, Update
 from static_optim.engine.update import PARAM, advance, commit, stored
 from static_optim.hyperparameters import Hyperparameters

@@ -88,7 +88,7 @@ class ShardedPlan(Plan):
             if kernel_of(slot, None) == "sinkhorn":
                 raise ValueError(
                     f"the gradient of {slot.name} is placed {grad.placements}, and Sinkhorn sends "
-                    "no matrix between ranks: set p.grad = p.grad.redistribute(placements=p.placements)"
+                    "no matrix between ranks: redistribute it to the parameter's placements"
                 )
             grad = grad.redistribute(placements=placements)
         part: Any = local(grad)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from static_optim.distributed import muon
-from static_optim.distributed.layout import Layout, layout_of, local
+from static_optim.distributed.layout import layout_of, local
 from static_optim.distributed.runners import GatheringRunner, KernelSums, Sharding, StagedRunner
-from static_optim.distributed.stages import Stage, split
-from static_optim.engine.dispatch import Choice, Path, choose
+from static_optim.distributed.stages import split
+from static_optim.engine.dispatch import Choice, Path, choose, count_sums
 from static_optim.engine.plain import PlainRunner
-from static_optim.engine.program import trace
 from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
 from static_optim.engine.update import PARAM, stored
 from static_optim.options import Backend
@@ -41,15 +40,15 @@ def kernel_of(slot: Slot, rule: Rule | None) -> str | None:
     return getattr(rule or slot.rule, "kernel", None)
 
 
+@dataclass
 class Router:
     """Finds routes for one rule, or for each slot's own if that is None.
 
     A `backend` of None stands for a compiler, which must see only torch's operators.
     """
 
-    def __init__(self, rule: Rule | None, backend: Backend | None) -> None:
-        self.rule, self.backend = rule, backend
-        self._stages: dict[Hashable, list[Stage]] = {}
+    rule: Rule | None
+    backend: Backend | None
 
     def route(self, slot: Slot) -> Route:
         layouts = {name: layout_of(tensor) for name, tensor in stored(slot).items()}
@@ -65,27 +64,19 @@ class Router:
             reason = "its shards are gathered on one rank"
             return Route(muon.MuonRunner, key, sharding, self._plain_path(slot, reason))
 
-        sums = self._whole_tensor_sums(slot)
+        sums = count_sums(slot, self.rule)
         if sums == 0:
             return self._local(slot, sharding, self.backend)
         if sums is not None and (fused := self._fused_with_sums(slot, sharding)):
             return fused
         try:
-            sharding.stages = self._stages_of(slot, layouts)
+            sharding.stages = split(slot, self.rule, layouts)
         except Unsupported as obstacle:
             path = self._plain_path(slot, f"all its shards and state are gathered: {obstacle}")
             return Route(GatheringRunner, None, sharding, path)
         count = len(sharding.stages) - 1
         path = self._plain_path(slot, f"its shards exchange sums (rounds: {count})")
         return Route(StagedRunner, None, sharding, path)
-
-    def _whole_tensor_sums(self, slot: Slot) -> int | None:
-        """How many the rule has, or None if it would notice in other ways that it has a shard."""
-        try:
-            program = trace(slot, self.rule or slot.rule, counts=self.rule is None)
-        except Unsupported:
-            return None
-        return None if program.sees_shapes else len(program.sums)
 
     def _local(self, slot: Slot, sharding: Sharding, backend: Backend | None) -> Route:
         """The route of an ordinary tensor."""
@@ -105,14 +96,6 @@ class Router:
         if path.backend != "triton":
             return None
         return Route(_summing(choice.runner), choice.key, sharding, path)
-
-    def _stages_of(self, slot: Slot, layouts: dict[str, Layout]) -> list[Stage]:
-        tensors = stored(slot)
-        described = [(name, tensors[name].dtype, at.shape, at.dims) for name, at in layouts.items()]
-        key = (slot.rule, slot.mirror, *described)
-        if key not in self._stages:
-            self._stages[key] = split(slot, self.rule, layouts)
-        return self._stages[key]
 
     def _plain_path(self, slot: Slot, reason: str) -> Path:
         if self.backend == "triton":

@@ -4,8 +4,9 @@ The rule is traced on the whole shapes, so it may ask for them. Elementwise oper
 any part of their operands, and a sum over a dimension that is sharded ends a stage.
 """
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from static_optim.distributed.layout import Layout
 from static_optim.engine.slots import Rule, Slot, Tensors, Unsupported
 from static_optim.engine.update import PARAM, advance, stored
-from static_optim.hyperparameters import arrange
+from static_optim.hyperparameters import Mirror, arrange
 from static_optim.precision import compute_dtype
 
 aten = torch.ops.aten
@@ -40,22 +41,45 @@ def first_values(tensors: Tensors, grad: Tensor, cells: list[Tensor]) -> list[Te
     return [*tensors.values(), grad, *cells]
 
 
+@dataclass(frozen=True)
+class _Signature:
+    """All that a trace depends on."""
+
+    rule: Rule
+    counts: bool
+    tensors: tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
+    settings: str
+    mirror: Mirror = field(compare=False)
+
+
 def split(slot: Slot, rule: Rule | None, layouts: Mapping[str, Layout]) -> list[Stage]:
     """The stages of the slot's update, or `Unsupported` if it needs whole tensors."""
-    graph, inputs, outputs = _trace(slot, rule, layouts)
-    held = {name: _cuts_of(layouts[name], layouts[PARAM]) for name in stored(slot)}
-    cuts = dict.fromkeys(inputs, (None,) * len(layouts[PARAM].axes))
-    cuts |= zip(inputs, [*held.values(), held[PARAM]], strict=False)
+    mirror = slot.mirror
+    tensors = tuple((name, layouts[name].shape, t.dtype) for name, t in stored(slot).items())
+    settings = repr((mirror.constants, mirror.positions, mirror.vector.dtype))
+    signature = _Signature(rule or slot.rule, rule is None, tensors, settings, mirror)
+    cuts = tuple((name, _cuts_of(layouts[name], layouts[PARAM])) for name, _, _ in tensors)
+    return _split(signature, cuts, slot.param.device)
 
-    computed = dict.fromkeys(inputs, -1)  # the stage in which each value is computed
+
+@functools.lru_cache(maxsize=256)
+def _split(
+    signature: _Signature, stored_cuts: tuple[tuple[str, Cuts], ...], device: torch.device
+) -> list[Stage]:
+    inputs, nodes, outputs = _trace(signature)
+    held = dict(stored_cuts)
+    cuts: dict[fx.Node, Cuts] = dict.fromkeys(inputs, (None,) * len(held[PARAM]))
+    cuts |= zip(inputs, [*held.values(), held[PARAM]], strict=False)  # the gradient comes next
+
+    computed: dict[fx.Node, int] = {}  # the stage in which each value is computed
     ready = dict.fromkeys(inputs, 0)  # and the first that may use it
     summed: dict[fx.Node, list[int]] = {}
-    for node in graph.nodes:
-        if node.op == "call_function":
-            cuts[node], summed[node] = _propagate(node, cuts, len(held[PARAM]))
-            computed[node] = max((ready[operand] for operand in node.all_input_nodes), default=0)
-            ready[node] = computed[node] + bool(summed[node])
+    for node in nodes:
+        cuts[node], summed[node] = _propagate(node, cuts, len(held[PARAM]))
+        computed[node] = max((ready[operand] for operand in node.all_input_nodes), default=0)
+        ready[node] = computed[node] + bool(summed[node])
 
+    # Storing each result as early as possible frees its memory for the stages that follow.
     last_use = {node: max((computed.get(u, 0) for u in node.users), default=-1) for node in ready}
     replaced = dict(zip(held, inputs, strict=False))
     written = {name: max(ready[node], last_use[replaced[name]]) for name, node in outputs.items()}
@@ -65,39 +89,32 @@ def split(slot: Slot, rule: Rule | None, layouts: Mapping[str, Layout]) -> list[
 
     stages, alive = [], inputs
     for index in range(max(ready.values()) + 1):
-        nodes = [node for node in summed if computed[node] == index]
-        survivors = [node for node in (*alive, *nodes) if last_use[node] > index]
-        stages.append(
-            Stage(
-                _function(alive, nodes, survivors, slot.param.device),
-                sums=[(survivors.index(node), summed[node]) for node in nodes if summed[node]],
-                writes={
-                    name: survivors.index(node)
-                    for name, node in outputs.items()
-                    if written[name] == index
-                },
-            )
-        )
-        alive = survivors
+        due = [node for node in nodes if computed[node] == index]
+        kept = [node for node in (*alive, *due) if last_use[node] > index]
+        sums = [(kept.index(node), summed[node]) for node in due if summed[node]]
+        writes = {name: kept.index(outputs[name]) for name in outputs if written[name] == index}
+        stages.append(Stage(_function(alive, due, kept, device), sums, writes))
+        alive = kept
     return stages
 
 
-def _trace(
-    slot: Slot, rule: Rule | None, layouts: Mapping[str, Layout]
-) -> tuple[fx.Graph, list[fx.Node], dict[str, fx.Node]]:
+@functools.lru_cache(maxsize=256)
+def _trace(signature: _Signature) -> tuple[list[fx.Node], list[fx.Node], dict[str, fx.Node]]:
+    """The inputs, the operators and the new value of each tensor that changes."""
+
     def like(shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    mirror, changed = slot.mirror, []
-    tensors = {name: like(layouts[name].shape, t.dtype) for name, t in stored(slot).items()}
-    grad = like(layouts[PARAM].shape, compute_dtype(slot.param.dtype))
+    mirror, changed = signature.mirror, list[str]()
+    tensors = {name: like(shape, dtype) for name, shape, dtype in signature.tensors}
+    grad = like(tensors[PARAM].shape, compute_dtype(tensors[PARAM].dtype))
     cells = [like((), mirror.vector.dtype) for _ in mirror.numbers]
 
     def update(*values: Tensor) -> list[Tensor]:
         given = dict(zip(tensors, values, strict=False))
         grad, *cells = values[len(given) :]
         hp = arrange(cells, mirror.positions, mirror.constants)
-        new = advance(rule or slot.rule, given, grad, hp, None, counts=rule is None)
+        new = advance(signature.rule, given, grad, hp, None, signature.counts)
         changed.extend(new)
         return list(new.values())
 
@@ -106,13 +123,19 @@ def _trace(
     except Exception as error:  # on whole tensors, a real fault is reported as it is
         raise Unsupported(f"the rule cannot be traced: {error}") from None
     for node in graph.nodes:
-        schema = str(getattr(node.target, "_schema", ""))
-        if node.op == "get_attr" or "(a" in schema:
-            raise Unsupported(f"the rule uses {node.target}, a constant, view or write in place")
+        if node.op not in ("placeholder", "output") and not _is_pure(node.target):
+            raise Unsupported(f"the rule uses {node.target}, a constant, view or in-place write")
     graph.eliminate_dead_code()
     *nodes, output = graph.nodes
-    inputs = [node for node in nodes if node.op == "placeholder"]
-    return graph, inputs, dict(zip(changed, output.args[0], strict=True))
+    count = sum(node.op == "placeholder" for node in nodes)
+    return nodes[:count], nodes[count:], dict(zip(changed, output.args[0], strict=True))
+
+
+def _is_pure(op: Any) -> bool:
+    """Whether it is an operator whose result is a new tensor, so that it may be reordered."""
+    if not hasattr(op, "overloadpacket"):
+        return False
+    return not (op.is_view or op.overloadpacket.__name__.endswith("_") or "out" in op.__name__)
 
 
 def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, **dtype: Any) -> Tensor:

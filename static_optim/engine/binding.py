@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from static_optim.distributed.layout import is_dtensor, layout_of, placement_of
+from static_optim.distributed.layout import is_dtensor, is_flat_shard, layout_of, placement_of
+from static_optim.engine.dispatch import count_sums
 from static_optim.engine.slots import Slot
 from static_optim.groups import ParamGroup
 from static_optim.precision import HALF_DTYPES
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from static_optim.optimizer import Optimizer
 
 _DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
+_NEED_FSDP2 = "cannot see across the shards of FullyShardedDataParallel: use fully_shard"
 
 
 class Member(NamedTuple):
@@ -40,6 +42,7 @@ def survey(optimizer: "Optimizer") -> tuple[list[Member], list[Tensor]]:
     """Check every parameter, and tell those that need state from the frozen. Changes nothing."""
     members: dict[Tensor, Member] = {}  # by parameter, so that a tied weight is updated once
     frozen: list[Tensor] = []
+    measures_norm = optimizer.options.max_grad_norm is not None or optimizer.options.skip_nonfinite
     for group_index, group in enumerate(optimizer.param_groups):
         algorithm = optimizer._algorithm_of(group)
         for name, param in named_params(group, group_index):
@@ -49,6 +52,8 @@ def survey(optimizer: "Optimizer") -> tuple[list[Member], list[Tensor]]:
                     raise ValueError(f"it must be dense and real floating point, not {kind}")
                 if is_dtensor(param):
                     layout_of(param)
+                if is_flat_shard(param) and measures_norm:
+                    raise ValueError(f"max_grad_norm and skip_nonfinite {_NEED_FSDP2}")
                 algorithm.check_param(param, group)
             except ValueError as error:
                 raise ValueError(f"{algorithm.__name__} cannot update {name}: {error}") from None
@@ -87,7 +92,7 @@ def allocate_state(member: Member, state: StateTable) -> None:
 
 def make_slot(member: Member, state: StateTable) -> Slot:
     held = state[member.param]
-    return Slot(
+    slot = Slot(
         member.name,
         member.param,
         state={key: held[key] for key in member.specs},
@@ -96,3 +101,9 @@ def make_slot(member: Member, state: StateTable) -> Slot:
         mirror=member.group.mirrors[member.param.device],
         rule=member.algorithm.rule,
     )
+    if is_flat_shard(slot.param) and count_sums(slot, None) != 0:
+        rules = "rules that are not elementwise"
+        raise ValueError(
+            f"{member.algorithm.__name__} cannot update {slot.name}: {rules} {_NEED_FSDP2}"
+        )
+    return slot

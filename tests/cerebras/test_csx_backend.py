@@ -142,7 +142,10 @@ def test_trace_resumes_survives_an_overflow_and_matches_eager(name):
     cstorch.save({"results": results}, "results.mdl")
     overflowed, stepped = cstorch.load("results.mdl")["results"].tolist()
     assert overflowed == flat(before).tolist()
-    assert stepped == pytest.approx(flat(after).tolist(), rel=1e-4, abs=1e-6)
+    # On this device 1 - beta is computed in float32, to four digits.
+    parts = torch.tensor(stepped).split([tensor.numel() for tensor in after.values()])
+    for part, (key, expected) in zip(parts, after.items(), strict=True):
+        assert (part - expected.flatten()).norm() <= 1e-4 * expected.float().norm(), key
 
 
 @in_own_process

@@ -83,6 +83,12 @@ def test_arguments_reach_the_constructor_and_are_not_changed():
     assert seen == {(0.25, "plain")}
 
 
+def test_an_optimizer_of_other_parameters_does_not_pass():
+    others = list(nn.Linear(2, 2).parameters())
+    (finding,) = check(lambda params: torch.optim.SGD(others), steps=3).findings
+    assert "no weight has moved" in finding.message
+
+
 def test_the_tolerance_can_be_set():
     assert check(planted.BackendDependent, steps=3, tolerance=0.02).ok
 

@@ -47,6 +47,14 @@ def test_is_static_on_every_kind_of_layer(name):
     assert_static(OPTIMIZERS[name], backends="xla", workload=workload, steps=4)
 
 
+def test_a_tied_weight_is_updated_once():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
+    model[1].weight = model[0].weight
+    workload = Workload(model, torch.arange(5), lambda model, tokens: model(tokens).sin().sum())
+    assert_static(static_optim.AdamW, backends="xla", workload=workload, steps=3)
+
+
 def test_clipping_and_skipping_are_static():
     options = {"max_grad_norm": 0.01, "skip_nonfinite": True}
     assert_static(static_optim.SGD, backends="xla", arguments={"lr": 1.0, **options})

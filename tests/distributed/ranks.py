@@ -1,0 +1,77 @@
+"""Real processes in one gloo group, on the loopback interface."""
+
+import gc
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+PATIENCE = 240  # seconds
+started = {}
+
+
+class Ranks:
+    def __init__(self, world):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        # Importing takes longer than most tests, so the ranks are forks of one process that has.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "tests.distributed.test_models"])
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(world):
+            ours, theirs = context.Pipe()
+            arguments = (rank, world, f"{self.folder.name}/store", theirs)
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+
+    def run(self, function, /, **arguments):
+        try:
+            self._run(function, arguments)
+        except BaseException:
+            self.stop()  # some may be stuck in a collective
+            raise
+
+    def _run(self, function, arguments):
+        for pipe in self.pipes:
+            pipe.send((function, arguments))
+        busy = list(self.pipes)
+        while busy:
+            for pipe in wait(busy, PATIENCE) or pytest.fail("the ranks hang"):
+                busy.remove(pipe)
+                if failure := pipe.recv():
+                    pytest.fail(f"on rank {self.pipes.index(pipe)}:\n{failure}", pytrace=False)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+        del started[len(self.processes)]
+
+
+def ranks_of(world):
+    """The group of that size, which tests share."""
+    if world not in started:
+        started[world] = Ranks(world)
+    return started[world]
+
+
+def _serve(rank, world, store, pipe):
+    torch.set_num_threads(1)
+    gc.freeze()
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            function(**arguments)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        else:
+            pipe.send(None)
