@@ -40,7 +40,7 @@ def summary(results: dict[str, Any]) -> str:
 
 
 def table(results: dict[str, Any], precision: str) -> str:
-    """Markdown, of the slower of the two modes: ms (times the floor), speed-up over the best peer."""
+    """Markdown, of our slower mode: ms (times the floor), speed-up over the peers' best time."""
     rows: dict[str, dict[str, str]] = {}
     for cell in results["cells"]:
         if cell["precision"] == precision and not cell["workload"].startswith("width"):

@@ -18,6 +18,7 @@ from benchmarks.contenders import ALGORITHMS, PRECISIONS, Algorithm, Factory
 from benchmarks.report import describe, plot, summary
 from benchmarks.timing import copy_bandwidth, median_ms
 from benchmarks.workloads import Shapes, parameters_with_gradients
+from static_optim.engine import snapshot
 
 
 def build(factory: Factory, params: list) -> torch.optim.Optimizer:
@@ -114,6 +115,7 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
 
+    snapshot.library().result()  # built in the background, once on each machine
     bandwidth = copy_bandwidth()
     results: dict[str, Any] = dict(
         device=torch.cuda.get_device_name(), torch=torch.__version__, bandwidth=bandwidth, cells=[]

@@ -1,5 +1,6 @@
 """Everything that rests on private names of torch. tests/test_torch_private.py pins each one."""
 
+import ctypes
 import functools
 import itertools
 import sys
@@ -145,6 +146,13 @@ def address_check(tensors: list[Tensor]) -> Callable[[], bool]:
     if in_bulk is None:
         return lambda: list(map(Tensor.data_ptr, tensors)) == addresses
     return functools.partial(in_bulk, tensors, addresses, list(range(len(tensors))))
+
+
+def implementation_offset() -> int:
+    """Where in a tensor's Python object the address of its `c10::TensorImpl` lies."""
+    tensor = torch.empty(0, device="cpu")
+    fields = ctypes.string_at(id(tensor), Tensor.__basicsize__)
+    return fields.index(bytes(ctypes.c_void_p(tensor._cdata)))
 
 
 def increment_versions(tensors: list[Tensor]) -> None:

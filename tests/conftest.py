@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from static_optim.engine import snapshot
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
@@ -13,6 +15,10 @@ collect_ignore = [
     for folder, package in (("xla", "torch_xla"), ("cerebras", "cerebras"))
     if importlib.util.find_spec(package) is None
 ]
+
+
+def pytest_sessionstart():
+    snapshot.library().result()  # or which steps it serves would depend on the compiler's speed
 
 
 def pytest_runtest_setup(item):

@@ -18,6 +18,39 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.engine.slots import hand_tuned
+
+
+def second_moments(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Tensors:
+    if "variance" in state:
+        samples = {"variance": grad * grad}
+    else:
+        samples = {"row_var": _mean_square(grad, -1), "col_var": _mean_square(grad, -2)}
+    if hp["variant"] == "cerebras":
+        samples = {name: sample + _tiny(hp, grad.dtype) for name, sample in samples.items()}
+    weight = hp["t"] ** hp["beta2_decay"]
+    return {name: (1 - weight) * state[name] + weight * samples[name] for name in samples}
+
+
+def factored_roots(state: Tensors, hp: Hyperparameters) -> tuple[Tensor, Tensor]:
+    """A column and a row whose product is `sqrt(v)`. That of their squares would underflow."""
+    rows = state["row_var"]
+    mean = rows.mean(-2, True).clamp(min=floor(hp, rows.dtype))
+    return (rows / mean).sqrt(), state["col_var"].sqrt()
+
+
+def floor(hp: Hyperparameters, dtype: torch.dtype) -> Tensor | float:
+    """The least that a divisor may be."""
+    return 0.0 if hp["variant"] == "cerebras" else _tiny(hp, dtype)
+
+
+def descend(param: Tensor, update: Tensor, hp: Hyperparameters) -> Tensor:
+    lr, cerebras = hp["lr"], hp["variant"] == "cerebras"
+    step_size = lr if cerebras else torch.minimum(lr, hp["t"].rsqrt())
+    if hp["scale_parameter"]:
+        step_size = step_size * _rms(param).clamp(min=hp["eps"][1])
+    param = param * (1 - (step_size if cerebras else lr) * hp["weight_decay"])
+    return param - step_size / (_rms(update) / hp["d"]).clamp(min=1) * update
 
 
 class Adafactor(Optimizer):
@@ -82,33 +115,15 @@ class Adafactor(Optimizer):
         }
 
     @staticmethod
+    @hand_tuned("adafactor")
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        lr, t, (tiny, least_scale) = hp["lr"], hp["t"], hp["eps"]
-        if tiny is None:
-            tiny = torch.finfo(param.dtype).eps
-        cerebras = hp["variant"] == "cerebras"
-
-        squares = grad * grad + tiny if cerebras else grad * grad
-        if "variance" in state:
-            samples = {"variance": squares}
-        else:
-            samples = {"row_var": squares.mean(-1, True), "col_var": squares.mean(-2, True)}
-        weight = t ** hp["beta2_decay"]
-        new = {name: (1 - weight) * state[name] + weight * samples[name] for name in samples}
-
-        if "variance" in state:
+        new = second_moments(grad, state, hp)
+        if "variance" in new:
             root = new["variance"].sqrt()
         else:
-            mean = new["row_var"].mean(-2, True)
-            rows = new["row_var"] / (mean if cerebras else mean.clamp(min=tiny))
-            root = rows.sqrt() * new["col_var"].sqrt()  # Roots first, or the product underflows.
-        update = grad / (root if cerebras else root.clamp(min=tiny))
-
-        step_size = lr if cerebras else torch.minimum(lr, t.rsqrt())
-        if hp["scale_parameter"]:
-            step_size = step_size * _rms(param).clamp(min=least_scale)
-        param = param * (1 - (step_size if cerebras else lr) * hp["weight_decay"])
-        return param - step_size / (_rms(update) / hp["d"]).clamp(min=1) * update, new
+            rows, columns = factored_roots(new, hp)
+            root = rows * columns
+        return descend(param, grad / root.clamp(min=floor(hp, param.dtype)), hp), new
 
     @classmethod
     def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
@@ -126,6 +141,15 @@ class Adafactor(Optimizer):
                 # A view of a deferred tensor is unreliable, so copy first.
                 state["row_var"] = state.pop("exp_avg_sq_row").clone().unsqueeze(-1)
                 state["col_var"] = state.pop("exp_avg_sq_col").clone().unsqueeze(-2)
+
+
+def _tiny(hp: Hyperparameters, dtype: torch.dtype) -> Tensor | float:
+    return torch.finfo(dtype).eps if hp["eps"][0] is None else hp["eps"][0]
+
+
+def _mean_square(grad: Tensor, dim: int) -> Tensor:
+    norm = torch.linalg.vector_norm(grad, dim=dim, keepdim=True)  # with no copy of the matrix
+    return norm * norm / grad.shape[dim]
 
 
 def _rms(tensor: Tensor) -> Tensor:

@@ -138,7 +138,8 @@ class SophiaG(Optimizer):
             control = Control(unscale, skip, unscale)
             if overlap and SideStream.can_serve(plan.params):
                 self._side_stream = SideStream(self.global_step.device)
-                self._side_stream.start(plan.apply, gradients, control, _estimate)
+                held = gradients._replace(tensors=list(gradients.tensors))  # past zero_grad()
+                self._side_stream.start(plan.apply, held, control, _estimate)
             else:
                 plan.apply(gradients, control, _estimate)
 

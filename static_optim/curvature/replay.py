@@ -33,9 +33,7 @@ class Replay:
         with torch.cuda.device(self.device):
             if self.graph is None:
                 self.graph = self._record(function, arguments)
-            for copy, argument in zip(self.copies, arguments, strict=True):
-                if copy is not None and argument is not None:
-                    copy.copy_(argument)
+            torch._foreach_copy_(_given(self.copies), _given(arguments))
             self.graph.replay()
         return self.results
 
@@ -50,3 +48,7 @@ class Replay:
         with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
             self.results = function(self.copies)
         return graph
+
+
+def _given(arguments: Arguments) -> list[Tensor]:
+    return [argument for argument in arguments if argument is not None]

@@ -15,7 +15,7 @@ from static_optim.distributed.runners import Sharding
 from static_optim.engine.dispatch import Batch, Path, eager_batches, is_ordinary, traced_batches
 from static_optim.engine.plain import total
 from static_optim.engine.plan import Plan
-from static_optim.engine.slots import Control, Gradients, Rule, Slot, Tensors, Update
+from static_optim.engine.slots import Control, Gradients, Rule, Slot, Tensors, Update, share
 from static_optim.groups import ParamGroup
 from static_optim.hyperparameters import Hyperparameters
 from static_optim.options import Backend
@@ -36,7 +36,6 @@ class ShardedPlan(Plan):
         self, groups: list[ParamGroup], slots: list[Slot], frozen: list[Tensor], backend: Backend
     ) -> None:
         super().__init__(groups, slots, frozen, backend)
-        self._token = torch_private.register(self)
         self._local_slots = [local_slot(slot) for slot in slots]
         self._parts = [slot.param for slot in self._local_slots]
         self._dtensors: list[Any] = [param for param in self.params if is_dtensor(param)]
@@ -100,10 +99,14 @@ class ShardedPlan(Plan):
         if _is_traced():
             # Taken apart in the graph, so that a compiler sees the writes to the DTensors.
             slots = [local_slot(slot) for slot in self.slots]
-            return _batches(getattr(self, _find_traced_teams(self._token, rule)), slots, rule)
+            name = torch_private.call_while_tracing(self._token, "_traced_teams", rule)
+            return _batches(getattr(self, name), slots, rule)
         if rule not in self._eager:
             self._eager[rule] = _batches(self._teams(rule, self.backend), self._local_slots, rule)
         return self._eager[rule]
+
+    def _traced_teams(self, rule: Rule | None) -> str:
+        return self._attribute(f"_teams_{id(rule)}", lambda: self._teams(rule, None))
 
     def _teams(self, rule: Rule | None, backend: Backend | None) -> list[Team]:
         """In one order on every rank, as far as they communicate. The largest tensors go first."""
@@ -134,8 +137,8 @@ class ShardedPlan(Plan):
         shares = []
         for position, batches in enumerate(self._measuring_batches()):
             indices = self._norm_indices[position]
-            own = Gradients([gradients.tensors[index] for index in indices], gradients.regular)
-            terms = [b.runner.sum_of_squares(b.share(own), multiplier) for b in batches]
+            own = share(gradients, indices)
+            terms = [b.runner.sum_of_squares(share(own, b.indices), multiplier) for b in batches]
             # Every rank sends a number of the same type, whichever gradients it has.
             zero = torch.zeros((), dtype=self._norm_dtype, device=self.params[indices[0]].device)
             shares.append(total([zero] + [term for term in terms if term is not None]))
@@ -159,15 +162,6 @@ def _batches(teams: list[Team], slots: list[Slot], rule: Rule | None) -> list[Ba
         Batch(team.runner([slots[i] for i in team.indices], rule, team.shardings), team.indices)
         for team in teams
     ]
-
-
-@torch.compiler.assume_constant_result
-def _find_traced_teams(token: str, rule: Rule | None) -> str:
-    """Runs outside the graph, and names an attribute: Dynamo would miss a new entry in a dict."""
-    plan, name = torch_private.owner_of(token), f"_traced_teams_{id(rule)}"
-    if not hasattr(plan, name):
-        setattr(plan, name, plan._teams(rule, None))
-    return name
 
 
 def _any(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from static_optim.engine.plain import PlainRunner, SlicedRunner
 from static_optim.engine.program import trace
-from static_optim.engine.slots import Gradients, Rule, Runner, Slot, Unsupported
+from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
 from static_optim.options import Backend
 
 
@@ -35,12 +35,6 @@ class Choice(NamedTuple):
 class Batch:
     runner: Runner
     indices: list[int] | None  # of its slots among the plan's, or None for all of them
-
-    def share(self, gradients: Gradients) -> Gradients:
-        if self.indices is None:
-            return gradients
-        tensors = gradients.tensors
-        return Gradients([tensors[index] for index in self.indices], gradients.regular)
 
 
 def traced_batches(slots: list[Slot], rule: Rule | None) -> list[Batch]:
@@ -117,7 +111,7 @@ def step_context(slots: list[Slot]) -> AbstractContextManager[Any]:
 
 
 def _on_xla(slots: list[Slot]) -> bool:
-    return bool(slots) and slots[0].param.is_xla
+    return bool(slots) and slots[0].param.device.type == "xla"
 
 
 def is_ordinary(tensor: Tensor) -> bool:

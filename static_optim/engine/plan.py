@@ -1,5 +1,6 @@
 """Everything about a step that is the same from one step to the next."""
 
+from collections.abc import Callable
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -19,7 +20,8 @@ from static_optim.engine.dispatch import (
 )
 from static_optim.engine.listwise import compiled_batches
 from static_optim.engine.plain import total
-from static_optim.engine.slots import Control, Gradients, Rule, Slot
+from static_optim.engine.slots import Control, Gradients, Rule, Slot, share
+from static_optim.engine.snapshot import AttachedGradients, Watch
 from static_optim.groups import ParamGroup
 from static_optim.options import Backend
 
@@ -42,10 +44,16 @@ class Plan:
         self._fingerprint = _fingerprint(groups, slots)
         self._descriptions = [_describe(param) for param in self.params]
         self._ordinary = all(map(is_ordinary, self.params))
+        self._watch: Watch | None = None
+        self._checked: list[bytes] | None = None  # the snapshot that last passed the checks
         if self._ordinary:
             state = [tensor for slot in slots for tensor in slot.state.values()]
             self._unmoved = torch_private.address_check(self.params + state)
             self._regular = torch_private.layout_check([p.detach() for p in self.params])
+            self._unchanged = torch_private.layout_check(self.params)
+            on_gpu = any(param.is_cuda for param in self.params)
+            if backend == "triton" or (backend == "auto" and on_gpu):
+                self._watch = Watch(state)
 
     def still_serves(self, groups: list[ParamGroup], slots: list[Slot]) -> bool:
         """Whether a new plan would be this one again. Keeping it keeps what was compiled for it."""
@@ -53,12 +61,23 @@ class Plan:
 
     def gradients(self, groups: list[Any]) -> Gradients | None:
         """This step's gradients, or None if the optimizer has changed and needs a new plan."""
-        if not (_identical(groups, self.groups) and _identical(_members(groups), self.members)):
+        if not _identical(groups, self.groups):
+            return None
+        snapshot = None if self._watch is None else self._watch.snapshot(groups)
+        if snapshot is not None and snapshot == self._checked:
+            return Gradients(AttachedGradients(self.params), regular=True)
+        gradients = self._checked_gradients(groups)
+        if gradients is not None and gradients.regular:
+            self._checked = snapshot
+        return gradients
+
+    def _checked_gradients(self, groups: list[Any]) -> Gradients | None:
+        if not _identical(_members(groups), self.members):
             return None
         if any(param.grad is not None for param in self.frozen):
             return None
         tensors = [param.grad for param in self.params]
-        if self._ordinary and self._regular(*tensors):
+        if self._ordinary and self._regular(*tensors) and self._unchanged(*self.params):
             return Gradients(tensors, regular=True) if self._unmoved() else None
         if list(map(_describe, self.params)) != self._descriptions:
             return None
@@ -97,20 +116,25 @@ class Plan:
         return self._eager[rule]
 
     def _compiled(self, rule: Rule | None) -> str:
-        """Puts the batches in an attribute, since Dynamo would miss a new entry in a dict."""
-        name = f"_compiled_batches_{id(rule)}"
+        return self._attribute(f"_batches_{id(rule)}", lambda: compiled_batches(self.slots, rule))
+
+    def _attribute(self, name: str, build: Callable[[], Any]) -> str:
+        """Keeps a value for traced code under `name`: Dynamo would miss a new entry in a dict."""
         if not hasattr(self, name):
-            setattr(self, name, compiled_batches(self.slots, rule))
+            setattr(self, name, build())
         return name
 
     def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
-        sums = [b.runner.sum_of_squares(b.share(gradients), multiplier) for b in self.batches()]
+        sums = [
+            batch.runner.sum_of_squares(share(gradients, batch.indices), multiplier)
+            for batch in self.batches()
+        ]
         return total([term for term in sums if term is not None])
 
     def apply(self, gradients: Gradients, control: Control, rule: Rule | None = None) -> None:
         """Take a step with each slot's own rule, or apply `rule` without counting a step."""
         for batch in self.batches(rule):
-            batch.runner.run(batch.share(gradients), control)
+            batch.runner.run(share(gradients, batch.indices), control)
 
     def on_any_rank(self, flag: Tensor) -> Tensor:
         """Whether the flag is set on any of the ranks that share the parameters."""

@@ -1,11 +1,12 @@
 """One parameter with everything that its update needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from static_optim.engine.snapshot import AttachedGradients
 from static_optim.hyperparameters import Hyperparameters, Mirror
 
 Tensors = dict[str, Tensor]
@@ -29,9 +30,19 @@ class Slot:
 class Gradients(NamedTuple):
     """One gradient, or None, for each slot."""
 
-    tensors: list[Tensor | None]
+    tensors: Sequence[Tensor | None]
     # All are present, with their parameters' dtypes and strides. This spares a kernel the checks.
     regular: bool = False
+
+
+def share(gradients: Gradients, indices: Sequence[int] | None) -> Gradients:
+    """Those of some slots, or of all if `indices` is None."""
+    tensors = gradients.tensors
+    if indices is None:
+        return gradients
+    if isinstance(tensors, AttachedGradients):
+        return Gradients(AttachedGradients([tensors.params[index] for index in indices]), True)
+    return Gradients([tensors[index] for index in indices], gradients.regular)
 
 
 class Control(NamedTuple):

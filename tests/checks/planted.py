@@ -69,7 +69,7 @@ class ListRead(Static):
 
 class DynamicShape(Static):
     def direction(self, grad, state):
-        large = grad[grad.abs() > 1e-3]  # dynamic-shape
+        large = grad[state["velocity"] >= 0]  # dynamic-shape
         return grad / (large.abs().sum() + 1)
 
 

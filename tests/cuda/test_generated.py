@@ -109,13 +109,13 @@ def test_views_are_updated_and_their_neighbours_are_not():
 
 def test_launches_do_not_grow_with_tensors_or_groups(monkeypatch):
     launches = []
-    monkeypatch.setattr(launch.Kernel, "__call__", lambda *_: launches.append(count))
+    monkeypatch.setattr(launch.Kernel, "__call__", lambda *_, **__: launches.append(count))
     for count in (1, 40):
         params = parameters([(size + 1, 2) for size in range(count)])
         set_gradients(params, 0)
         groups = [{"params": [param], "lr": index} for index, param in enumerate(params)]
         Lamb(groups, backend="triton").step()
-    assert launches.count(1) == launches.count(40) == 6
+    assert launches.count(1) == launches.count(40) == 5
 
 
 def test_each_group_gets_its_own_settings():

@@ -4,10 +4,17 @@ import pytest
 import torch
 from torch import nn
 
-from static_optim import Muon, Sinkhorn
+from static_optim import Adafactor, Muon, Sinkhorn
 from static_optim_backends.cuda import staged, symmetric
 from tests import formulas
-from tests.support import DEVICE, parameters, random_tensors, relative_error, set_gradients
+from tests.support import (
+    DEVICE,
+    parameters,
+    random_tensors,
+    relative_error,
+    set_gradients,
+    snapshot,
+)
 
 
 def on_gpu(*cases):
@@ -99,3 +106,25 @@ def test_sinkhorn_with_zero_faint_and_uneven_rows_and_columns(shape):
     update = update_for(Sinkhorn, grad, backend="triton", **settings)
     assert relative_error(update, exact_update(formulas.sinkhorn, grad, **settings)) < 5e-3
     assert not update[1:3].any() and not update[:, 1:2].any()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "settings", [dict(maximize=True), dict(variant="cerebras", eps=(1e-30, 1e-3), d=2)]
+)
+@pytest.mark.parametrize("shape", [(9, 300), (4, 3, 3, 1), *on_gpu((3000, 768), (64, 64, 3, 3))])
+def test_adafactor_with_groups_idle_parameters_and_a_skipped_step(shape, settings):
+    runs = []
+    for backend in ("plain", "triton"):
+        params = parameters([shape] * 3)
+        groups = [dict(params=params[:2]), dict(params=params[2:], beta2_decay=-0.3, lr=0.1)]
+        optimizer = Adafactor(
+            groups, weight_decay=0.1, backend=backend, skip_nonfinite=True, **settings
+        )
+        for step, scale in enumerate([1e-9, 1, torch.inf, 1]):
+            optimizer.zero_grad()
+            set_gradients(params[step == 1 :], step, scale)
+            params[1].grad[0] = 0
+            optimizer.step()
+        runs.append(snapshot(optimizer))
+    torch.testing.assert_close(*runs)

@@ -65,6 +65,7 @@ def test_a_parameter_left_unmarked_costs_no_compile():
 def test_state_follows_a_model_that_is_sharded_after_training_began():
     training = Training(subject_of("AdamW", steps=5), "xla")
     train(training, range(2))
+    xla_model.wait_device_ops()
     shard(training.model)
     train(training, [2])
     assert_state_is_sharded(training)

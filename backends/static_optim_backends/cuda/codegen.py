@@ -21,7 +21,7 @@ from static_optim_backends.cuda import device_functions
 from static_optim_backends.cuda.launch import Kernel
 from static_optim_backends.cuda.operators import DTYPES, expression
 from static_optim_backends.cuda.phases import Phase, ancestry, split
-from static_optim_backends.cuda.table import BLOCK, COLUMNS, WARPS
+from static_optim_backends.cuda.table import BLOCK, COLUMNS
 
 # One signature for all, since Triton builds a launcher in C for each that it meets.
 _SIGNATURE = "(table, weights, grads, owners, scalars, partials, totals, multiplier, skip)"
@@ -90,8 +90,8 @@ def generate(program: Program, grad_dtype: torch.dtype) -> Kernels:
         elements = compiled.get(f"elements_{stage}")
         stages.append(
             Stage(
-                Kernel(compiled[f"scalars_{stage}"], warps=1),
-                Kernel(elements, warps=WARPS) if elements else None,
+                Kernel(compiled[f"scalars_{stage}"]),
+                Kernel(elements) if elements else None,
                 range(first, first + count),
             )
         )

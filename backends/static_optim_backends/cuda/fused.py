@@ -1,5 +1,7 @@
 """Running a rule's generated kernels over many tensors."""
 
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,11 +10,18 @@ from torch import Tensor
 from static_optim import torch_private
 from static_optim.engine.program import trace
 from static_optim.engine.slots import Control, Gradients, Rule, Slot
+from static_optim.engine.snapshot import AttachedGradients
 from static_optim.engine.update import PARAM
 from static_optim_backends.cuda import sums
 from static_optim_backends.cuda.codegen import generate
-from static_optim_backends.cuda.launch import Addresses, is_capturing, keep_for_replay, on_device
-from static_optim_backends.cuda.table import TensorTable, conformed
+from static_optim_backends.cuda.launch import (
+    Addresses,
+    integers,
+    is_capturing,
+    keep_for_replay,
+    on_device,
+)
+from static_optim_backends.cuda.table import WARPS, TensorTable, conformed
 
 
 class Shards(Protocol):
@@ -26,9 +35,9 @@ class Shards(Protocol):
 class Located(NamedTuple):
     """Gradients as a kernel takes them."""
 
-    addresses: list[int]  # 0 where there is none
+    addresses: "array[int]"  # 0 where there is none
     dtype: torch.dtype
-    tensors: list[Tensor | None]  # keeps converted copies alive until the launch
+    tensors: Sequence[Tensor | None] = ()  # keeps converted copies alive until the launch
 
 
 class FusedRunner:
@@ -39,21 +48,23 @@ class FusedRunner:
         self.program = trace(slots[0], rule or slots[0].rule, counts=rule is None)
         self.device = slots[0].mirror.vector.device
         self._params = [slot.param for slot in slots]
-        self._param_addresses = [param.data_ptr() for param in self._params]
+        self._param_addresses = integers(map(Tensor.data_ptr, self._params))
+        self._any_empty = any(param.numel() == 0 for param in self._params)
         self._mirrors = list(dict.fromkeys(slot.mirror for slot in slots))
         self._sent_params, self._sent_grads = Addresses(self.device), Addresses(self.device)
         self._table: TensorTable | None = None
 
     def locate(self, gradients: Gradients) -> Located:
         tensors, dtype = gradients.tensors, self._params[0].dtype
-        if gradients.regular:
-            addresses = list(map(Tensor.data_ptr, tensors))  # type: ignore[arg-type]
-        else:
+        if not gradients.regular:
             tensors, dtype = conformed(self.slots, gradients)
-            addresses = [0 if grad is None else grad.data_ptr() for grad in tensors]
-        if 0 in addresses:  # an empty gradient has no address either, but counts as a step
+        if isinstance(tensors, AttachedGradients):
+            addresses = tensors.addresses()
+        else:
+            addresses = integers([0 if grad is None else grad.data_ptr() for grad in tensors])
+        if self._any_empty:  # an empty gradient has no address either, but counts as a step
             pairs = zip(addresses, tensors, strict=True)
-            addresses = [address or (0 if grad is None else 16) for address, grad in pairs]
+            addresses = integers(address or (0 if grad is None else 16) for address, grad in pairs)
         return Located(addresses, dtype, tensors)
 
     def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
@@ -69,7 +80,7 @@ class FusedRunner:
     def run(self, gradients: Gradients, control: Control) -> None:
         self.launch(self.locate(gradients), control)
 
-    def launch(self, grads: Located, control: Control, outputs: list[int] | None = None) -> None:
+    def launch(self, grads: Located, control: Control, outputs: "array[int] | None" = None) -> None:
         """Update the slots. With `outputs`, the new parameters are written there instead."""
         if not any(grads.addresses):
             return
@@ -90,11 +101,10 @@ class FusedRunner:
                 _or(control.skip, table.false),
             )
             for stage in generate(self.program, grads.dtype).stages:
-                stage.scalar_kernel(len(self.slots), *arguments)
+                stage.scalar_kernel(len(self.slots), *arguments, warps=1)
                 if stage.element_kernel is not None:
-                    stage.element_kernel(table.blocks, *arguments)
-                for row in stage.sums:
-                    sums.add_blocks(table, row)
+                    stage.element_kernel(table.blocks, *arguments, warps=WARPS)
+                sums.add_blocks(table, stage.sums)
                 if stage.sums and self.shards is not None:
                     self.shards.all_reduce(table.totals[stage.sums.start : stage.sums.stop])
         if outputs is None and PARAM in self.program.outputs:
@@ -112,7 +122,7 @@ class FusedRunner:
             self._table = table
         return table
 
-    def _mark_written(self, grad_addresses: list[int]) -> None:
+    def _mark_written(self, grad_addresses: "array[int]") -> None:
         """So that autograd still notices a weight that changes between forward and backward."""
         written = self._params
         if 0 in grad_addresses:

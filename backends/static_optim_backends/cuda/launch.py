@@ -1,6 +1,7 @@
 """Getting kernels and small tables to the GPU cheaply, without waiting for it."""
 
 from array import array
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,20 +16,31 @@ _captured: list[Any] = []
 
 
 class Kernel:
-    """A kernel whose arguments always have the same types, which spares it Triton's dispatch."""
+    """A `triton.jit` function that skips Triton's dispatch for a launch like an earlier one."""
 
-    def __init__(self, function: Any, warps: int) -> None:
-        self.function, self.warps = function, warps
-        self._compiled: dict[int | None, Any] = {}
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
 
-    def __call__(self, programs: int, *tensors: Tensor) -> None:
+    def __call__(self, programs: int, first: Tensor, *others: Any, warps: int = 4) -> None:
         if programs == 0:
             return
-        device = tensors[0].device.index
-        if (compiled := self._compiled.get(device)) is not None:
-            compiled[programs, 1, 1](*tensors)
-        else:  # the interpreter returns None, and so comes here every time
-            self._compiled[device] = self.function[(programs,)](*tensors, num_warps=self.warps)
+        values: list[Any] = []
+        traits: list[Any] = [programs, warps, first.device]  # all that Triton may specialise on
+        for argument in (first, *others):
+            if isinstance(argument, Tensor):
+                values.append(address := argument.data_ptr())
+                traits += argument.dtype, address % 16 == 0
+            else:
+                values.append(argument)
+                traits.append(argument)
+        if launcher := self._launchers.get(key := tuple(traits)):
+            launcher(*values)
+            return
+        compiled = self._function[(programs,)](first, *others, num_warps=warps)
+        # The interpreter compiles nothing, and before Triton 3.3 a launcher takes no constants.
+        if compiled is not None and len(compiled.src.signature) == len(values):
+            self._launchers[key] = compiled[programs, 1, 1]
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -45,8 +57,12 @@ def keep_for_replay(*objects: Any) -> None:
     _captured.extend(objects)
 
 
-def upload(numbers: list[int], device: torch.device) -> Tensor:
-    host = torch.frombuffer(array("q", numbers), dtype=torch.int64)
+def integers(numbers: Iterable[int]) -> "array[int]":
+    return array("q", numbers)
+
+
+def upload(numbers: "array[int]", device: torch.device) -> Tensor:
+    host = torch.frombuffer(numbers, dtype=torch.int64)
     if is_capturing(device):  # the copy becomes part of the graph
         host = host.pin_memory()
         keep_for_replay(host)
@@ -60,9 +76,9 @@ class Addresses:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._sent: tuple[list[int], Tensor] | None = None
+        self._sent: tuple[array[int], Tensor] | None = None
 
-    def of(self, addresses: list[int], capturing: bool) -> Tensor:
+    def of(self, addresses: "array[int]", capturing: bool) -> Tensor:
         if self._sent is not None and self._sent[0] == addresses:
             if capturing:
                 keep_for_replay(self._sent[1])

@@ -13,14 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from static_optim.engine.slots import Slot, Unsupported
+from static_optim.engine.slots import Slot, Unsupported, Update
 from static_optim.linalg.matrices import lr_adjustment, matrix_shape
 from static_optim_backends.cuda import symmetric
-from static_optim_backends.cuda.staged import StagedRunner
+from static_optim_backends.cuda.launch import Kernel
+from static_optim_backends.cuda.staged import MomentumRunner
 
 _BLOCK = 4096
 
 
+@Kernel
 @triton.jit
 def _divide(
     source: tl.tensor, target: tl.tensor, norms: tl.tensor, numel: tl.tensor, BLOCK: tl.constexpr
@@ -32,7 +34,7 @@ def _divide(
     tl.store(target + matrix * numel + offsets, values / tl.load(norms + matrix), offsets < numel)
 
 
-class MuonRunner(StagedRunner):
+class MuonRunner(MomentumRunner):
     @staticmethod
     def matrices_of(slot: Slot) -> tuple[int, int, int]:
         param, settings = slot.param, slot.mirror.constants
@@ -45,7 +47,7 @@ class MuonRunner(StagedRunner):
             raise Unsupported("one matrix has 2^31 elements or more")
         return count, rows, columns
 
-    def transform(self, directions: Tensor, slots: list[Slot]) -> Tensor:
+    def transform(self, directions: Tensor, slots: list[Slot]) -> Update:
         settings, (_, rows, columns) = slots[0].mirror.constants, directions.shape
         x = _normalized(directions, slots)
         spare = torch.empty_like(x)
@@ -56,7 +58,7 @@ class MuonRunner(StagedRunner):
             operands = (x, factor) if rows > columns else (factor, x)
             spare.baddbmm_(*operands, beta=0, alpha=gain if index == len(runs) else 1)
             x, spare = spare, x
-        return x if runs else x.mul_(gain)
+        return x if runs else x.mul_(gain), {}
 
 
 def _normalized(directions: Tensor, slots: list[Slot]) -> Tensor:
@@ -67,7 +69,7 @@ def _normalized(directions: Tensor, slots: list[Slot]) -> Tensor:
     eps = torch.stack([slot.mirror.cell("eps") for slot in slots]).float()
     norms = torch.maximum(norms.view(len(slots), -1), eps[:, None])
     result = directions.view(torch.float16)
-    _divide[(count * triton.cdiv(numel, _BLOCK),)](directions, result, norms, numel, _BLOCK)
+    _divide(count * triton.cdiv(numel, _BLOCK), directions, result, norms, numel, _BLOCK)
     return result
 
 

@@ -7,14 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from static_optim.engine.slots import Slot, Unsupported
-from static_optim_backends.cuda.staged import StagedRunner
+from static_optim.engine.slots import Slot, Unsupported, Update
+from static_optim_backends.cuda.launch import Kernel
+from static_optim_backends.cuda.staged import MomentumRunner
 
 MAX_WIDTH = 32768  # a row must fit in one program's registers
 TILE = 4096  # elements that a program holds at a time, unless one row is more
 PROGRAMS = 1056  # enough to fill a large GPU; each leaves one row of column sums
 
 
+@Kernel
 @triton.jit
 def _normalize_rows(
     matrix: tl.tensor,
@@ -57,6 +59,7 @@ def _normalize_rows(
         tl.store(share + columns, tl.sum(squares, axis=0), columns < width)
 
 
+@Kernel
 @triton.jit
 def _normalize_columns(
     column_scales: tl.tensor,
@@ -76,7 +79,7 @@ def _normalize_columns(
     tl.store(column_scales + columns, scale, columns < width)
 
 
-class SinkhornRunner(StagedRunner):
+class SinkhornRunner(MomentumRunner):
     @staticmethod
     def matrices_of(slot: Slot) -> tuple[int, int, int]:
         rows, columns = slot.param.shape
@@ -86,10 +89,10 @@ class SinkhornRunner(StagedRunner):
             raise Unsupported(f"its rows are longer than {MAX_WIDTH}")
         return 1, rows, columns
 
-    def transform(self, directions: Tensor, slots: list[Slot]) -> Tensor:
+    def transform(self, directions: Tensor, slots: list[Slot]) -> Update:
         for matrix, slot in zip(directions, slots, strict=True):
             _normalize(matrix, slot)
-        return directions
+        return directions, {}
 
 
 def _normalize(matrix: Tensor, slot: Slot) -> None:
@@ -104,29 +107,14 @@ def _normalize(matrix: Tensor, slot: Slot) -> None:
     # At least 16 rows each, so that the column sums stay small beside the matrix.
     programs = min(PROGRAMS, triton.cdiv(height, max(rows, 16)))
     column_sums = norms.new_empty(programs, width)
+    shares = triton.next_power_of_2(PROGRAMS)
     for remaining in range(slot.mirror.constants["steps"], 0, -2):
-        _normalize_rows[(programs,)](
-            matrix,
-            row_scales,
-            column_scales,
-            column_sums,
-            eps,
-            correction,
-            math.sqrt(width),
-            height,
-            width,
-            rows,
-            padded,
-            LAST=remaining == 1,
-            num_warps=min(16, rows * padded // 1024),
+        _normalize_rows(
+            programs,
+            *(matrix, row_scales, column_scales, column_sums, eps, correction, math.sqrt(width)),
+            *(height, width, rows, padded, remaining == 1),
+            warps=min(16, rows * padded // 1024),
         )
         if remaining > 1:
-            _normalize_columns[(triton.cdiv(width, 8),)](
-                column_scales,
-                column_sums,
-                eps,
-                programs,
-                width,
-                triton.next_power_of_2(PROGRAMS),
-                num_warps=8,
-            )
+            arguments = column_scales, column_sums, eps, programs, width, shares
+            _normalize_columns(-(-width // 8), *arguments, warps=8)

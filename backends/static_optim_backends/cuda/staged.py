@@ -1,44 +1,34 @@
-"""Rules of the form: momentum, then a function of each whole matrix, then a step.
+"""Rules of the form: an elementwise part, a function of each whole matrix, and a step.
 
-The two ends are elementwise, so their kernels are generated, with all the base class's precision
-and skipping. Only the middle is written by hand. It works on a 16-bit copy of the direction.
+The two ends are rules like any other, so their kernels are generated, with all the base class's
+precision and skipping. Only the middle is written by hand. It works on a stack of equal matrices.
 """
 
 import math
 from abc import ABC, abstractmethod
+from array import array
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from static_optim.algorithms.muon import momentum_direction
 from static_optim.engine.plain import total
-from static_optim.engine.slots import Control, Gradients, Rule, Slot, Tensors, Update
+from static_optim.engine.slots import Control, Gradients, Rule, Slot, Tensors, Update, share
 from static_optim.hyperparameters import Hyperparameters
 from static_optim.state import RESIDUAL, STEP
 from static_optim_backends.cuda.fused import FusedRunner, Located
-from static_optim_backends.cuda.launch import on_device
+from static_optim_backends.cuda.launch import integers, on_device
 
 # Equal matrices are taken this many elements at a time, which bounds the scratch memory.
 CHUNK = 2**27
 
 
-def _direction(_: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-    buffer, direction = momentum_direction(
-        state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"]
-    )
-    return direction, {"momentum_buffer": buffer}
-
-
-def _descend(param: Tensor, update: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-    # `advance` takes the update for a gradient, and has negated it a second time if maximizing.
-    step_size = hp["lr"] * (-1.0 if hp["maximize"] else 1.0)
-    return param * (1 - hp["lr"] * hp["weight_decay"]) - step_size * update, {}
-
-
 @dataclass
 class _Chunk:
-    span: slice
+    indices: range
+    slots: list[Slot]
     direction: FusedRunner
     descent: FusedRunner
 
@@ -46,66 +36,105 @@ class _Chunk:
 class StagedRunner(ABC):
     """Slots whose matrices have one shape."""
 
-    def __init__(self, slots: list[Slot], rule: Rule | None) -> None:
-        self.shape = self.matrices_of(slots[0])
-        chunks = math.ceil(len(slots) / max(1, CHUNK // math.prod(self.shape)))
-        size = math.ceil(len(slots) / chunks)
-        spans = [slice(start, start + size) for start in range(0, len(slots), size)]
-        self._chunks = [
-            _Chunk(
-                span,
-                FusedRunner([_writing_to_scratch(slot) for slot in slots[span]], None),
-                FusedRunner([_keeping(slot, STEP, RESIDUAL) for slot in slots[span]], _descend),
-            )
-            for span in spans
-        ]
+    stack_dtype: ClassVar[torch.dtype]
 
     @staticmethod
     @abstractmethod
     def matrices_of(slot: Slot) -> tuple[int, int, int]:
         """`(count, rows, columns)` of the parameter as it lies in memory, or `Unsupported`."""
 
+    @staticmethod
     @abstractmethod
-    def transform(self, directions: Tensor, slots: list[Slot]) -> Tensor:
-        """The updates, to be multiplied by `lr`. May overwrite the bfloat16 `directions`."""
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        """A rule whose "new parameter" goes on the stack. It must not read `param`."""
+
+    @abstractmethod
+    def transform(self, directions: Tensor, slots: list[Slot]) -> Update:
+        """The updates, which may overwrite `directions`, and new state, stacked by slot."""
+
+    @staticmethod
+    @abstractmethod
+    def descend(param: Tensor, update: Tensor, hp: Hyperparameters) -> Tensor:
+        """The new parameter."""
+
+    def __init__(self, slots: list[Slot], rule: Rule | None) -> None:
+        self.shape = self.matrices_of(slots[0])
+        chunks = math.ceil(len(slots) / max(1, CHUNK // math.prod(self.shape)))
+        size = math.ceil(len(slots) / chunks)
+        self._chunks = []
+        for start in range(0, len(slots), size):
+            own = slots[start : start + size]
+            direction = FusedRunner([self._writing_to_stack(slot) for slot in own], None)
+            descent = FusedRunner([_keeping(slot, STEP, RESIDUAL) for slot in own], self._descent)
+            self._chunks.append(_Chunk(range(start, start + len(own)), own, direction, descent))
+
+    def _writing_to_stack(self, slot: Slot) -> Slot:
+        target = torch.empty(slot.param.shape, dtype=self.stack_dtype, device="meta")
+        names = [name for name in slot.elementwise if name != RESIDUAL]
+        return replace(_keeping(slot, STEP, *names), param=target, rule=self.direction)
+
+    @classmethod
+    def _descent(cls, param: Tensor, update: Tensor, _: Tensors, hp: Hyperparameters) -> Update:
+        # `advance` takes the update for a gradient, and has negated it a second time if maximizing.
+        return cls.descend(param, -update if hp["maximize"] else update, hp), {}
 
     def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
-        sums = [c.descent.sum_of_squares(_share(gradients, c), multiplier) for c in self._chunks]
+        sums = [
+            chunk.descent.sum_of_squares(share(gradients, chunk.indices), multiplier)
+            for chunk in self._chunks
+        ]
         return total([term for term in sums if term is not None])
 
     def run(self, gradients: Gradients, control: Control) -> None:
         for chunk in self._chunks:
             with on_device(chunk.descent.device):
-                self._run(chunk, chunk.descent.locate(_share(gradients, chunk)), control)
+                self._run(chunk, chunk.descent.locate(share(gradients, chunk.indices)), control)
 
     def _run(self, chunk: _Chunk, grads: Located, control: Control) -> None:
         if not any(grads.addresses):
             return
-        slots, (count, rows, columns) = chunk.descent.slots, self.shape
+        slots, (count, rows, columns) = chunk.slots, self.shape
         # An idle slot's share is left as it comes. Matrices do not mix, and it is never applied.
         directions = torch.empty(
-            (len(slots) * count, rows, columns), dtype=torch.bfloat16, device=chunk.descent.device
+            (len(slots) * count, rows, columns), dtype=self.stack_dtype, device=chunk.descent.device
         )
         chunk.direction.launch(grads, control, outputs=_addresses(directions, len(slots)))
-        updates = self.transform(directions, slots)
+        updates, state = self.transform(directions, slots)
         pairs = zip(_addresses(updates, len(slots)), grads.addresses, strict=True)
-        addresses = [address if present else 0 for address, present in pairs]
-        chunk.descent.launch(Located(addresses, updates.dtype, []), Control(None, control.skip))
+        addresses = integers(address if present else 0 for address, present in pairs)
+        chunk.descent.launch(Located(addresses, updates.dtype), Control(None, control.skip))
+        for name, stack in state.items():
+            _unstack(stack, [slot.state[name] for slot in slots], grads, control.skip)
 
 
-def _share(gradients: Gradients, chunk: _Chunk) -> Gradients:
-    return Gradients(gradients.tensors[chunk.span], gradients.regular)
+class MomentumRunner(StagedRunner):
+    """The direction is a momentum, of which the matrix function needs only 16 bits."""
+
+    stack_dtype = torch.bfloat16
+
+    @staticmethod
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        buffer, direction = momentum_direction(
+            state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"]
+        )
+        return direction, {"momentum_buffer": buffer}
+
+    @staticmethod
+    def descend(param: Tensor, update: Tensor, hp: Hyperparameters) -> Tensor:
+        return param * (1 - hp["lr"] * hp["weight_decay"]) - hp["lr"] * update
 
 
-def _addresses(stack: Tensor, parts: int) -> list[int]:
-    return list(range(stack.data_ptr(), stack.data_ptr() + stack.nbytes, stack.nbytes // parts))
+def _addresses(stack: Tensor, parts: int) -> "array[int]":
+    return integers(range(stack.data_ptr(), stack.data_ptr() + stack.nbytes, stack.nbytes // parts))
 
 
 def _keeping(slot: Slot, *names: str) -> Slot:
     return replace(slot, state={name: slot.state[name] for name in names if name in slot.state})
 
 
-def _writing_to_scratch(slot: Slot) -> Slot:
-    """A slot whose rule's "new parameter" is the direction."""
-    scratch = torch.empty(slot.param.shape, dtype=torch.bfloat16, device="meta")
-    return replace(_keeping(slot, STEP, "momentum_buffer"), param=scratch, rule=_direction)
+def _unstack(stack: Tensor, targets: list[Tensor], grads: Located, skip: Tensor | None) -> None:
+    stack = stack.reshape(len(targets), *targets[0].shape)
+    if skip is not None:
+        stack = torch.where(skip.to(stack.device), torch.stack(targets), stack)
+    values, active = stack.unbind(), [i for i, address in enumerate(grads.addresses) if address]
+    torch._foreach_copy_([targets[i] for i in active], [values[i] for i in active])

@@ -12,24 +12,32 @@ from static_optim_backends.cuda.table import BLOCK, COLUMNS, WARPS, TensorTable
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-@triton.jit
-def _add_blocks(bounds: tl.tensor, partials: tl.tensor, totals: tl.tensor) -> None:
-    tensor = tl.program_id(0)
+@Kernel
+@triton.jit(do_not_specialize=["tensors", "blocks", "first_row"])
+def _add_blocks(
+    bounds: tl.tensor,
+    partials: tl.tensor,
+    totals: tl.tensor,
+    tensors: tl.tensor,
+    blocks: tl.tensor,
+    first_row: tl.tensor,
+) -> None:
+    row, tensor = first_row + tl.program_id(0) // tensors, tl.program_id(0) % tensors
     position, end = tl.load(bounds + tensor), tl.load(bounds + tensor + 1)
     total = tl.zeros((4096,), tl.float32)
     while position < end:
-        blocks = position + tl.arange(0, 4096)
-        total += tl.load(partials + blocks, blocks < end, other=0.0)
+        own = position + tl.arange(0, 4096)
+        total += tl.load(partials + row * blocks + own, own < end, other=0.0)
         position += 4096
-    tl.store(totals + tensor, tl.sum(total))
+    tl.store(totals + row * tensors + tensor, tl.sum(total))
 
 
-_ADD_BLOCKS = Kernel(_add_blocks, warps=8)
-
-
-def add_blocks(table: TensorTable, row: int) -> None:
-    """Add up each tensor's share of one row of `partials`, into that row of `totals`."""
-    _ADD_BLOCKS(table.totals.shape[1], table.bounds, table.partials[row], table.totals[row])
+def add_blocks(table: TensorTable, rows: range) -> None:
+    """Add up each tensor's share of some rows of `partials`, into those rows of `totals`."""
+    if rows:
+        tensors = table.totals.shape[1]
+        arguments = table.bounds, table.partials, table.totals, tensors, table.blocks, rows.start
+        _add_blocks(len(rows) * tensors, *arguments, warps=16)
 
 
 @triton.jit
@@ -48,6 +56,7 @@ def _squares_of_block(
     return tl.sum(values * values)
 
 
+@Kernel
 @triton.jit
 def _squares(
     table: tl.tensor,
@@ -78,18 +87,11 @@ def sum_of_squares(
 ) -> Tensor:
     """Of all the gradients at the addresses `grads`, each times `multiplier`."""
     partials = torch.empty_like(table.partials[0])
-    if table.blocks:
-        _squares[(table.blocks,)](
-            table.rows,
-            grads,
-            table.owners,
-            multiplier,
-            partials,
-            len(table.rows) // len(grads),
-            COLUMNS.index("<numel>"),
-            COLUMNS.index("<first block>"),
-            BLOCK,
-            _DTYPES[dtype],
-            num_warps=WARPS,
-        )
+    width, columns = len(table.rows) // len(grads), map(COLUMNS.index, ("<numel>", "<first block>"))
+    _squares(
+        table.blocks,
+        *(table.rows, grads, table.owners, multiplier, partials),
+        *(width, *columns, BLOCK, _DTYPES[dtype]),
+        warps=WARPS,
+    )
     return partials.sum()

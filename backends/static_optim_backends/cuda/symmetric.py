@@ -5,9 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, DEPTH, WARPS, STAGES = 128, 64, 4, 3
+from static_optim_backends.cuda.launch import Kernel
+
+TILE, DEPTH, WARPS = 128, 64, 8
 
 
+@Kernel
 @triton.jit
 def _symmetric_product(
     left: tl.tensor,
@@ -19,7 +22,6 @@ def _symmetric_product(
     quadratic: tl.tensor,
     constant: tl.tensor,
     DEPTH_FIRST: tl.constexpr,
-    POLYNOMIAL: tl.constexpr,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -53,9 +55,9 @@ def _symmetric_product(
 
     inside = (rows < size)[:, None] & (columns < size)[None, :]
     places = rows[:, None] * size + columns[None, :]
-    if POLYNOMIAL:
-        product = quadratic * product + linear * tl.load(left + places, inside).to(tl.float32)
-        product += tl.where(rows[:, None] == columns[None, :], constant, 0.0)
+    product = quadratic * product + tl.where(rows[:, None] == columns[None, :], constant, 0.0)
+    if linear != 0:  # decided at run time, since each variant takes a second to compile
+        product += linear * tl.load(left + places, inside).to(tl.float32)
     result = product.to(out.dtype.element_ty)
     out += matrix * size * size
     if tile_row == tile_column:
@@ -87,26 +89,17 @@ def _launch(
     left: Tensor,
     right: Tensor,
     depth_first: bool = False,
-    coefficients: tuple[float, float, float] | None = None,
+    coefficients: tuple[float, float, float] = (0, 0, 1),
 ) -> Tensor:
     count, size, depth = left.shape[0], min(left.shape[1:]), max(left.shape[1:])
     out = torch.empty((count, size, size), dtype=left.dtype, device=left.device)
-    a, b, c = map(float, coefficients or (0, 0, 1))
-    side = triton.cdiv(size, TILE)
-    _symmetric_product[(count * side * (side + 1) // 2,)](
-        left,
-        right,
-        out,
-        size,
-        depth,
-        b,
-        c,
-        a,
-        depth_first,
-        coefficients is not None,
-        TILE,
-        DEPTH,
-        num_warps=WARPS,
-        num_stages=STAGES,
+    a, b, c = map(float, coefficients)
+    # Unaligned rows are loaded element by element, and a full tile of those spills registers.
+    tile = TILE if size % 16 == depth % 16 == 0 else TILE // 2
+    side = -(-size // tile)
+    _symmetric_product(
+        count * side * (side + 1) // 2,
+        *(left, right, out, size, depth, b, c, a, depth_first, tile, DEPTH),
+        warps=WARPS,
     )
     return out

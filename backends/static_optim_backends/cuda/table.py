@@ -7,7 +7,7 @@ from torch import Tensor
 
 from static_optim.engine.slots import Gradients, Slot
 from static_optim.state import same_order
-from static_optim_backends.cuda.launch import upload
+from static_optim_backends.cuda.launch import integers, upload
 
 BLOCK = 1024  # elements for each program
 WARPS = 4
@@ -29,8 +29,8 @@ class TensorTable:
         for slot, start, whole in zip(slots, self.starts, global_numels, strict=False):
             cells += [slot.param.numel(), start, whole, slot.mirror.vector.data_ptr()]
             cells += [tensor.data_ptr() for tensor in slot.state.values()]
-        self.rows = upload(cells, device)
-        self.bounds = upload(self.starts, device)
+        self.rows = upload(integers(cells), device)
+        self.bounds = upload(integers(self.starts), device)
         blocks = torch.arange(self.blocks, device=device)
         self.owners = torch.searchsorted(self.bounds[1:], blocks, right=True, out_int32=True)
 
