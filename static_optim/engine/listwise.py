@@ -4,7 +4,7 @@ Dynamo then traces each operator once for a whole group rather than once for eac
 per-tensor scalars become one short vector, and Inductor merges the tensors into a few kernels.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -59,9 +59,9 @@ class ListwiseRunner(PlainRunner):
         operands = [self._operand(kind, key, slots, grads, control) for kind, key in self.inputs]
         for position, values in enumerate(self.function(len(slots), *operands)):
             targets = _stored(slots, self.outputs[position])
-            if control.skip is None:
+            if control.skip is None and self.outputs[position] in slots[0].scalars:
                 torch._foreach_copy_(targets, values)
-            else:
+            else:  # after a foreach copy, Inductor would take a second pass over memory
                 for index, target in enumerate(targets):
                     write(target, values[index], control)
 
@@ -76,10 +76,11 @@ class ListwiseRunner(PlainRunner):
             return torch.cat(_stored(slots, key))
         if kind == "hyperparameter":
             return mirror.number(key).reshape(1)
-        if kind == "multiplier" and control.multiplier is not None:
-            return control.multiplier.to(mirror.vector.device, self.dtype).reshape(1)
-        numbers = [1] if kind == "multiplier" else [slot.param.numel() for slot in slots]
-        return torch.tensor(numbers, dtype=self.dtype, device=mirror.vector.device)
+        if kind == "multiplier":
+            given = control.multiplier
+            return None if given is None else given.to(mirror.vector.device, self.dtype)
+        numels = [slot.param.numel() for slot in slots]
+        return torch.tensor(numels, dtype=self.dtype, device=mirror.vector.device)
 
 
 def _stored(slots: list[Slot], name: str) -> list[Tensor]:
@@ -108,6 +109,8 @@ def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> C
         kwargs = {**node.kwargs, "device": device} if "device" in node.kwargs else node.kwargs
         if op is SUM:
             values[node] = graph.call_function(_sums, (values[node.all_input_nodes[0]],))
+        elif Input("multiplier") in map(program.inputs.get, node.all_input_nodes):
+            values[node] = graph.call_function(_scaled, fx.map_arg(node.args, values.__getitem__))
         elif node not in program.varying:
             args, kwargs = fx.map_arg((node.args, kwargs), values.__getitem__)
             result = graph.call_function(op, args, kwargs)
@@ -144,6 +147,10 @@ def _each(op: Any, count: int, *args: Any, **kwargs: Any) -> list[Tensor]:
         op(*[arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args], **kwargs)
         for index in range(count)
     ]
+
+
+def _scaled(grads: list[Tensor], multiplier: Tensor | None) -> Sequence[Tensor]:
+    return grads if multiplier is None else torch._foreach_mul(grads, [multiplier] * len(grads))
 
 
 def _sums(tensors: list[Tensor]) -> Tensor:
