@@ -5,6 +5,7 @@
 #include <ATen/core/TensorBase.h>
 #include <Python.h>
 
+#include <algorithm>
 #include <vector>
 
 namespace {
@@ -14,20 +15,63 @@ using Numbers = std::vector<int64_t>;
 PyTypeObject* tensor_type;
 size_t implementation_offset;  // of the TensorImpl* in an object of that type
 
+constexpr Py_ssize_t BATCH = 64;
+
+const at::TensorBase& gradient(const c10::TensorImpl& param) {
+  return reinterpret_cast<const at::TensorBase&>(param.grad());  // at::Tensor is only declared
+}
+
+void prefetch(const void* object, size_t bytes) {
+  for (size_t offset = 0; offset < bytes + 64; offset += 64)
+    __builtin_prefetch(static_cast<const char*>(object) + offset);
+}
+
+void prefetch_storage(const c10::TensorImpl& tensor) {
+  prefetch(tensor.unsafe_storage().unsafeGetStorageImpl(), sizeof(c10::StorageImpl));
+}
+
+// After a backward pass none of this is in the cache. Following one link for a whole batch of
+// tensors before the next link makes their misses overlap. Returns false for a non-tensor.
+bool fetch(PyObject** objects, c10::TensorImpl** tensors, Py_ssize_t count) {
+  for (Py_ssize_t i = 0; i < count; ++i) prefetch(objects[i], implementation_offset);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (!PyObject_TypeCheck(objects[i], tensor_type)) return false;
+    char* field = reinterpret_cast<char*>(objects[i]) + implementation_offset;
+    tensors[i] = *reinterpret_cast<c10::TensorImpl**>(field);
+    prefetch(tensors[i], sizeof(c10::TensorImpl));
+  }
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    prefetch_storage(*tensors[i]);
+    if (auto* autograd = tensors[i]->autograd_meta()) prefetch(autograd, 64);
+  }
+  return true;
+}
+
+void fetch_gradients(c10::TensorImpl** params, Py_ssize_t count) {
+  c10::TensorImpl* grads[BATCH];
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    grads[i] = gradient(*params[i]).unsafeGetTensorImpl();
+    prefetch(grads[i], sizeof(c10::TensorImpl));
+  }
+  for (Py_ssize_t i = 0; i < count; ++i) prefetch_storage(*grads[i]);
+}
+
 // Calls `visit` on each tensor of `list`. Returns the numbers that it appends, as bytes, or None
 // if an entry is not a tensor with the metadata that it asks for.
 template <typename Visitor>
-PyObject* collect(PyObject* list, Visitor visit) {
+PyObject* collect(PyObject* list, bool with_gradients, Visitor visit) {
   if (!PyList_Check(list)) Py_RETURN_NONE;
   thread_local Numbers buffer;
   Numbers& numbers = buffer;
   numbers.clear();
   try {
-    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(list); ++index) {
-      PyObject* entry = PyList_GET_ITEM(list, index);
-      if (!PyObject_TypeCheck(entry, tensor_type)) Py_RETURN_NONE;
-      char* field = reinterpret_cast<char*>(entry) + implementation_offset;
-      visit(entry, **reinterpret_cast<c10::TensorImpl**>(field), numbers);
+    for (Py_ssize_t start = 0; start < PyList_GET_SIZE(list); start += BATCH) {
+      Py_ssize_t count = std::min(BATCH, PyList_GET_SIZE(list) - start);
+      PyObject** objects = PySequence_Fast_ITEMS(list) + start;
+      c10::TensorImpl* tensors[BATCH];
+      if (!fetch(objects, tensors, count)) Py_RETURN_NONE;
+      if (with_gradients) fetch_gradients(tensors, count);
+      for (Py_ssize_t i = 0; i < count; ++i) visit(objects[i], *tensors[i], numbers);
     }
   } catch (const std::exception&) {
     Py_RETURN_NONE;
@@ -38,10 +82,6 @@ PyObject* collect(PyObject* list, Visitor visit) {
 
 int64_t address(c10::TensorImpl& tensor) {
   return reinterpret_cast<int64_t>(tensor.mutable_data());
-}
-
-const at::TensorBase& gradient(const c10::TensorImpl& param) {
-  return reinterpret_cast<const at::TensorBase&>(param.grad());  // at::Tensor is only declared
 }
 
 void add_layout(const c10::TensorImpl& tensor, Numbers& numbers) {
@@ -62,7 +102,7 @@ extern "C" void configure(PyTypeObject* type, size_t offset) {
 
 // Which parameters these are, where and how each lies, and how its gradient lies if it has one.
 extern "C" PyObject* describe(PyObject* params) {
-  return collect(params, [](PyObject* object, c10::TensorImpl& param, Numbers& numbers) {
+  return collect(params, true, [](PyObject* object, c10::TensorImpl& param, Numbers& numbers) {
     numbers.push_back(reinterpret_cast<int64_t>(object));
     numbers.push_back(address(param));
     add_layout(param, numbers);
@@ -73,13 +113,13 @@ extern "C" PyObject* describe(PyObject* params) {
 }
 
 extern "C" PyObject* addresses(PyObject* tensors) {
-  return collect(tensors, [](PyObject*, c10::TensorImpl& tensor, Numbers& numbers) {
+  return collect(tensors, false, [](PyObject*, c10::TensorImpl& tensor, Numbers& numbers) {
     numbers.push_back(address(tensor));
   });
 }
 
 extern "C" PyObject* gradient_addresses(PyObject* params) {
-  return collect(params, [](PyObject*, c10::TensorImpl& param, Numbers& numbers) {
+  return collect(params, true, [](PyObject*, c10::TensorImpl& param, Numbers& numbers) {
     numbers.push_back(address(*gradient(param).unsafeGetTensorImpl()));
   });
 }
