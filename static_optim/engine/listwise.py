@@ -6,6 +6,7 @@ per-tensor scalars become one short vector, and Inductor merges the tensors into
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from operator import getitem
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ def compiled_batches(slots: list[Slot], rule: Rule | None) -> list[Batch]:
                 alike.setdefault((program.identity, slot.mirror), []).append(index)
     lists = [indices for indices in alike.values() if len(indices) > 1]
     rest = sorted(set(range(len(slots))).difference(*lists))
+    if len(lists) == 1 and not rest:  # with no indices for Dynamo to guard
+        return [Batch(ListwiseRunner(slots, rule), None)]
     batches = [Batch(ListwiseRunner([slots[i] for i in own], rule), own) for own in lists]
     return [*batches, Batch(PlainRunner([slots[i] for i in rest], rule), rest)]
 
@@ -98,11 +101,16 @@ def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> C
         if node in program.varying:
             return values[node]
         if node not in spread:
-            narrowed = dtype if dtype_of(node).is_floating_point else dtype_of(node)
-            spread[node] = graph.call_function(_spread, (values[node], count, narrowed))
+            floats = dtype_of(node).is_floating_point
+            together = [node, *_companions(node, program)] if floats else [node]
+            narrowed = dtype if floats else dtype_of(node)
+            lists = graph.call_function(_spread, ([values[n] for n in together], count, narrowed))
+            for index, member in enumerate(together):
+                spread[member] = graph.call_function(getitem, (lists, index))
         return spread[node]
 
-    for node in program.nodes:
+    # Each stage's scalars come before its elements.
+    for node in sorted(program.nodes, key=lambda n: (program.stage[n], n in program.varying)):
         if node in program.inputs:
             continue
         op: Any = node.target
@@ -131,6 +139,20 @@ def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> C
     return fx.GraphModule({}, graph).forward
 
 
+def _companions(scalar: fx.Node, program: Program) -> list[fx.Node]:
+    """The other floats of its stage that elements depend on."""
+    return [
+        node
+        for node in program.nodes
+        if node is not scalar
+        and node not in program.varying
+        and program.inputs.get(node) != Input("multiplier")
+        and program.stage[node] == program.stage[scalar]
+        and dtype_of(node).is_floating_point
+        and not program.varying.isdisjoint(node.users)
+    ]
+
+
 def _foreach_form(node: fx.Node, program: Program, dtype: torch.dtype) -> Any:
     uniform = all(
         dtype_of(operand) == dtype
@@ -157,9 +179,11 @@ def _sums(tensors: list[Tensor]) -> Tensor:
     return torch.stack([tensor.sum() for tensor in tensors])
 
 
-def _spread(vector: Tensor, count: int, dtype: torch.dtype) -> list[Tensor]:
-    vector = _in_memory(vector.to(dtype))
-    return [vector[0]] * count if vector.shape[0] == 1 else list(vector.unbind())
+def _spread(vectors: list[Tensor], count: int, dtype: torch.dtype) -> list[list[Tensor]]:
+    """For each vector, a 0-d tensor for each slot. Joined, they take one launch between them."""
+    joined = _in_memory(torch.cat([vector.to(dtype) for vector in vectors]))
+    parts = joined.split([vector.shape[0] for vector in vectors])
+    return [[part[0]] * count if part.shape[0] == 1 else list(part.unbind()) for part in parts]
 
 
 def _entries(vector: Tensor, count: int) -> list[Tensor]:
