@@ -32,8 +32,8 @@ class Algorithm:
     workloads: dict[str, Shapes] = field(default_factory=lambda: MODELS)
 
     def ours(self, precision: str, **options: Any) -> Factory:
-        options = self.settings | PRECISIONS[precision][1] | options
-        return partial(getattr(static_optim, self.name), lr=1e-3, **options)
+        options = dict(lr=1e-3) | self.settings | PRECISIONS[precision][1] | options
+        return partial(getattr(static_optim, self.name), **options)
 
     def peers(self, precision: str) -> dict[str, Factory]:
         """Those that are installed. A name that ends in "compiled" costs a minute or more."""
@@ -54,7 +54,9 @@ class Algorithm:
             elif precision == "compensated":
                 continue
             elif package == "heavyball":
-                peers["heavyball compiled"] = partial(make, storage_dtype=precision)
+                peers["heavyball compiled"] = partial(
+                    make, storage_dtype=precision, consume_grad=False
+                )
             elif (package, name) == ("pytorch_optimizer", "Muon"):
                 peers[package] = lambda params, make=make: make(
                     [dict(params=params, use_muon=True)]

@@ -22,9 +22,11 @@ FIRST_GUESSES = {
     "gpt": {"Hadron": 0.1, "KFAC": 0.3, "Muon": 0.01, "AdamW": 0.01, "SGD": 0.3},
 }
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
+# The last solves as often as tracking does.
+SOLVERS = [dict(solver="tracking"), dict(solver="eigh"), dict(solver="eigh", TInv=10)]
 
 
-def final_loss(task_name: str, name: str, lr: float, seed: int, **settings: str) -> float:
+def final_loss(task_name: str, name: str, lr: float, seed: int, **settings: object) -> float:
     torch.set_num_threads(1)
     task = TASKS[task_name]()
     torch.manual_seed(seed)
@@ -50,11 +52,11 @@ def tune(pool: Executor, task: str, name: str) -> float:
 
 def study(pool: Executor, task: str, name: str) -> None:
     lr = tune(pool, task, name)
-    solvers = [{"solver": "tracking"}, {"solver": "eigh"}] if name in ("KFAC", "Hadron") else [{}]
+    solvers = SOLVERS if name in ("KFAC", "Hadron") else [{}]
     runs = [[pool.submit(final_loss, task, name, lr, seed, **s) for seed in SEEDS] for s in solvers]
     for settings, futures in zip(solvers, runs, strict=True):
         losses = [future.result() for future in futures]
-        label = " ".join([name, *settings.values(), f"lr={lr:g}"])
+        label = " ".join([name, *map(str, settings.values()), f"lr={lr:g}"])
         spread = f"{min(losses):.4f} to {max(losses):.4f}"
         print(f"{label:26} mean {statistics.mean(losses):.4f}, {spread}", flush=True)
 

@@ -45,7 +45,10 @@ def time_steps(factory: Factory, params: list) -> dict[str, float]:
         for param, original in order:
             param.grad = original.clone()
 
-    times = {"kept": median_ms(step), "reallocated": median_ms(step, reallocate)}
+    times = {"kept": median_ms(step)}
+    if any(param.grad is None for param in params):
+        raise RuntimeError("it drops the gradients, so its later steps did nothing")
+    times["reallocated"] = median_ms(step, reallocate)
     for param, original in order:
         param.grad = original
     return times
@@ -54,10 +57,12 @@ def time_steps(factory: Factory, params: list) -> dict[str, float]:
 def check(algorithm: Algorithm, precision: str, shapes: Shapes) -> dict[str, float]:
     """How far two fused steps are from two plain ones, and the scratch memory that they take."""
     dtype = PRECISIONS[precision][0]
+    # At the usual rate Muon's step is a fraction of a bfloat16 weight's last bit.
+    lr = 1.0 if algorithm.name == "Muon" and dtype != torch.float32 else 1e-3
     runs = {}
     for backend in ("plain", "auto"):
         params = parameters_with_gradients(shapes, dtype)
-        optimizer = build(algorithm.ours(precision, backend=backend), params)
+        optimizer = build(algorithm.ours(precision, backend=backend, lr=lr), params)
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         optimizer.step()
@@ -70,10 +75,8 @@ def check(algorithm: Algorithm, precision: str, shapes: Shapes) -> dict[str, flo
     error = float(
         (fused - plain).norm(dtype=torch.float32) / (plain - start).norm(dtype=torch.float32)
     )
-    # In bfloat16 a last-bit difference can move a weight by a whole rounding step.
-    limit = (
-        0.1 if dtype != torch.float32 else 0.03 if algorithm.name in ("Muon", "Sinkhorn") else 1e-4
-    )
+    # Muon and Sinkhorn are accurate to bfloat16, and so is any rule on bfloat16 weights.
+    limit = 0.03 if dtype != torch.float32 or algorithm.name in ("Muon", "Sinkhorn") else 1e-4
     return {"error": error, "agrees": error <= limit, "scratch": scratch / start.nbytes}
 
 

@@ -18,6 +18,7 @@ from static_optim.engine.program import SUM, Input, Program, dtype_of, trace
 from static_optim.engine.slots import Control, Gradients, Rule, Slot, Unsupported
 from static_optim.engine.update import PARAM, write
 from static_optim.precision import compute_dtype
+from static_optim.state import STEP
 
 # The operators that Inductor merges across a list. Any other is applied tensor by tensor.
 _FOREACH = {
@@ -50,7 +51,7 @@ class ListwiseRunner(PlainRunner):
         program = trace(slots[0], rule or slots[0].rule, counts=rule is None)
         self.dtype = compute_dtype(slots[0].param.dtype)
         self.inputs = [tuple(source) for node, source in program.inputs.items() if node.users]
-        self.outputs = list(program.outputs)
+        self.outputs = [name for name in program.outputs if name != STEP]
         self.function = _over_lists(program, self.dtype, slots[0].param.device)
 
     def run(self, gradients: Gradients, control: Control) -> None:
@@ -61,12 +62,10 @@ class ListwiseRunner(PlainRunner):
         grads = [gradients.tensors[index] for index in present]
         operands = [self._operand(kind, key, slots, grads, control) for kind, key in self.inputs]
         for position, values in enumerate(self.function(len(slots), *operands)):
-            targets = _stored(slots, self.outputs[position])
-            if control.skip is None and self.outputs[position] in slots[0].scalars:
-                torch._foreach_copy_(targets, values)
-            else:  # after a foreach copy, Inductor would take a second pass over memory
-                for index, target in enumerate(targets):
-                    write(target, values[index], control)
+            _write_each(_stored(slots, self.outputs[position]), values, control)
+        if self.rule is None:  # Reading no temporary, this is launched after the long kernels.
+            steps = _stored(slots, STEP)
+            _write_each(steps, torch._foreach_add(steps, 1), control)
 
     def _operand(self, kind: str, key: Any, slots: list[Slot], grads: Any, control: Control) -> Any:
         """A list for elements; for scalars, a vector with one entry or one for each tensor."""
@@ -76,7 +75,7 @@ class ListwiseRunner(PlainRunner):
         if kind == "grad":
             return [grad if grad.dtype == self.dtype else grad.to(self.dtype) for grad in grads]
         if kind == "scalar":
-            return torch.cat(_stored(slots, key))
+            return _joined(_stored(slots, key))
         if kind == "hyperparameter":
             return mirror.number(key).reshape(1)
         if kind == "multiplier":
@@ -88,6 +87,12 @@ class ListwiseRunner(PlainRunner):
 
 def _stored(slots: list[Slot], name: str) -> list[Tensor]:
     return [slot.param if name == PARAM else slot.state[name] for slot in slots]
+
+
+def _write_each(targets: list[Tensor], values: Sequence[Tensor], control: Control) -> None:
+    """After a foreach copy, Inductor would take a second pass over memory."""
+    for index, target in enumerate(targets):
+        write(target, values[index], control)
 
 
 def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
@@ -135,7 +140,7 @@ def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> C
             return graph.call_function(_entries, (values[node], count))
         return as_list(node)
 
-    graph.output([output(name, node) for name, node in program.outputs.items()])
+    graph.output([output(name, node) for name, node in program.outputs.items() if name != STEP])
     return fx.GraphModule({}, graph).forward
 
 
@@ -175,6 +180,14 @@ def _scaled(grads: list[Tensor], multiplier: Tensor | None) -> Sequence[Tensor]:
     return grads if multiplier is None else torch._foreach_mul(grads, [multiplier] * len(grads))
 
 
+def _joined(scalars: list[Tensor]) -> Tensor:
+    """`torch.cat`, for which Inductor would have the host make a view for each entry."""
+    positions, vector = torch.arange(len(scalars), device=scalars[0].device), scalars[0]
+    for index, scalar in enumerate(scalars):
+        vector = torch.where(positions == index, scalar, vector)
+    return vector
+
+
 def _sums(tensors: list[Tensor]) -> Tensor:
     return torch.stack([tensor.sum() for tensor in tensors])
 
@@ -187,7 +200,8 @@ def _spread(vectors: list[Tensor], count: int, dtype: torch.dtype) -> list[list[
 
 
 def _entries(vector: Tensor, count: int) -> list[Tensor]:
-    return list(_in_memory(vector).expand(count).split(1))
+    """One for each slot. As results of a foreach operator, they are written by one kernel."""
+    return list(torch._foreach_mul(_in_memory(vector).expand(count).split(1), 1))
 
 
 def _in_memory(vector: Tensor) -> Tensor:
