@@ -94,7 +94,7 @@ def assign(target: Tensor, value: float | Tensor) -> Tensor:
             if layout.is_dtensor(target) or layout.is_dtensor(value):
                 return layout.copy_between(target, value)
             return target.copy_(value)
-        if target.is_xla:  # fill_ would be recorded, with the value as a constant
+        if target.device.type == "xla":  # fill_ would be recorded, with the value as a constant
             return target.copy_(torch.full(target.shape, value, dtype=target.dtype))
         return target.fill_(value)
 

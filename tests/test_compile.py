@@ -8,7 +8,7 @@ import torch.utils.flop_counter
 from torch.optim import lr_scheduler as schedulers
 
 from static_optim import SGD, AdamW, Lamb
-from tests.support import compile_counted, parameters, set_gradients
+from tests.support import compile_counted, on_path, parameters, set_gradients, snapshot
 
 
 class ByHand:
@@ -61,6 +61,19 @@ def test_a_fresh_step_compiles_once_and_follows_the_schedule(schedule, backend):
     step, counter = compile_counted(optimizer.step, backend)
     torch.testing.assert_close(train(optimizer, step, schedule), by_torch(schedule))
     assert counter.frame_count == 1
+
+
+def test_inductor_takes_a_rule_with_sums_scalar_state_and_a_skipped_step():
+    runs = []
+    for path in ("eager", "inductor"):
+        params = parameters()
+        optimizer, step = on_path(path, Lamb, params, max_grad_norm=1, skip_nonfinite=True)
+        optimizer.state[params[1]]["step"].fill_(7)
+        for seed, scale in enumerate([1, torch.inf, 1]):
+            set_gradients(params, seed, scale)
+            step()
+        runs.append(snapshot(optimizer))
+    torch.testing.assert_close(*runs)
 
 
 def test_a_users_function_compiles_once_and_may_read_the_groups():

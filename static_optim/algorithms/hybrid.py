@@ -108,7 +108,7 @@ class Hybrid(Optimizer):
         They move between groups that already exist, so a scheduler may have been built before.
         """
         choices, groups = route(model, self._overrides), self.param_groups
-        routed = {}
+        routed: dict[int, dict[str, Any]] = {}
         for parts in self._unrouted:
             waiting = [param for index in parts.values() for param in groups[index]["params"]]
             if strangers := [tuple(param.shape) for param in waiting if param not in choices]:
@@ -235,7 +235,7 @@ def _split(group: dict[str, Any]) -> dict[str, dict[str, Any]]:
     rank = max((param.ndim for param in group["params"]), default=0)
     if rank < 2:
         return {"undecayed": _PARTS["undecayed"] | group}
-    parts = {
+    parts: dict[str, dict[str, Any]] = {
         part: settings | group | dict(params=[], param_names=[])
         for part, settings in _PARTS.items()
         if part != "stacks" or rank > 2

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from static_optim.algorithms.takeover import assume_started
 from static_optim.authoring import (
     FINITE,
     FRACTION,
@@ -138,5 +139,4 @@ class Muon(Optimizer):
     def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
         group.setdefault("stacked", None)
         group.setdefault("heads", 1)
-        for state in filter(None, states):
-            state.setdefault("step", 1)  # torch does not count
+        assume_started(states)  # torch does not count

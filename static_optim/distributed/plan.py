@@ -141,7 +141,8 @@ class ShardedPlan(Plan):
             terms = [b.runner.sum_of_squares(share(own, b.indices), multiplier) for b in batches]
             # Every rank sends a number of the same type, whichever gradients it has.
             zero = torch.zeros((), dtype=self._norm_dtype, device=self.params[indices[0]].device)
-            shares.append(total([zero] + [term for term in terms if term is not None]))
+            own_total = total([term for term in terms if term is not None])
+            shares.append(zero if own_total is None else zero + own_total)
         return total(sum_over_ranks(shares, self._norm_axes))
 
     def _measuring_batches(self) -> list[list[Batch]]:

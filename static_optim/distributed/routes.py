@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from static_optim.distributed import muon
 from static_optim.distributed.layout import layout_of, local
-from static_optim.distributed.runners import GatheringRunner, KernelSums, Sharding, StagedRunner
+from static_optim.distributed.runners import GatheringRunner, KernelSums, Sharding, SummingRunner
 from static_optim.distributed.stages import split
 from static_optim.engine.dispatch import Choice, Path, choose, count_sums
 from static_optim.engine.plain import PlainRunner
@@ -76,7 +76,7 @@ class Router:
             return Route(GatheringRunner, None, sharding, path)
         count = len(sharding.stages) - 1
         path = self._plain_path(slot, f"its shards exchange sums (rounds: {count})")
-        return Route(StagedRunner, None, sharding, path)
+        return Route(SummingRunner, None, sharding, path)
 
     def _local(self, slot: Slot, sharding: Sharding, backend: Backend | None) -> Route:
         """The route of an ordinary tensor."""

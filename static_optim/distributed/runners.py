@@ -38,7 +38,7 @@ class ShardRunner(PlainRunner):
         ]
 
 
-class StagedRunner(ShardRunner):
+class SummingRunner(ShardRunner):
     """Takes all slots through each stage together, so that their sums share an all-reduce."""
 
     def run(self, gradients: Gradients, control: Control) -> None:

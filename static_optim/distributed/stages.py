@@ -174,7 +174,8 @@ def _propagate(node: Any, cuts: Mapping[fx.Node, Cuts], count: int) -> tuple[Cut
     if not any(result):
         return result, []
     if node.target is _SUM:
-        operand, dims, keepdim = (*node.args, False)[:3]
+        operand, dims, *rest = node.args
+        keepdim = bool(rest and rest[0])
         ndim = len(_shape(operand))
         over = [dim % ndim - ndim for dim in dims or range(ndim)]
         dropped = [] if keepdim else over

@@ -112,7 +112,7 @@ def _is_conversion(old: Tensor, new: Tensor) -> bool:
 
 def _may_be_replaced(params: Sequence[Tensor]) -> bool:
     distributed = dist.is_available() and (dist.is_initialized() or dist.is_torchelastic_launched())
-    bound_for_xla = "torch_xla" in sys.modules and not all(param.is_xla for param in params)
+    bound_for_xla = "torch_xla" in sys.modules and any(p.device.type != "xla" for p in params)
     return distributed or bound_for_xla or any(param.is_meta for param in params)
 
 

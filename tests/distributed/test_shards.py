@@ -242,6 +242,7 @@ def test_compiles_to_one_graph(world, name):
     for lr in (0.02, 0.01, 0.0):
         twins.optimizer.param_groups[0]["lr"] = twins.reference.param_groups[0]["lr"] = lr
         twins.train(1, step)
+        twins.optimizer.load_state_dict(twins.optimizer.state_dict())
     twins.assert_agree()
     assert len(graphs) == 1
 
