@@ -5,6 +5,7 @@
 
 import argparse
 import os
+import statistics
 import tempfile
 import warnings
 
@@ -54,13 +55,18 @@ def compile_time(args: argparse.Namespace) -> None:
 
 def cpu(_: argparse.Namespace) -> None:
     for label, shapes in (("1 tensor", [(5000, 5000)]), ("resnet50", MODELS["resnet50"])):
-        for library in (torch.optim, static_optim):
-            optimizer = library.AdamW(parameters_with_gradients(shapes, device="cpu"))
-            time = median_ms(optimizer.step, budget=2)
+        optimizers = {
+            library.__name__: library.AdamW(parameters_with_gradients(shapes, device="cpu"))
+            for library in (torch.optim, static_optim)
+        }
+        # In turn, so that both meet the same load on the machine.
+        rounds = [[seconds(each.step) for each in optimizers.values()] for _ in range(41)]
+        for (name, optimizer), *times in zip(optimizers.items(), *rounds, strict=True):
             with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
                 optimizer.step()
             largest = max(event.self_cpu_memory_usage for event in trace.events()) / 2**20
-            print(f"{library.__name__}, {label}: {time:.1f} ms, temporary {largest:.1f} MiB")
+            time = 1e3 * statistics.median(times)
+            print(f"{name}, {label}: {time:.1f} ms, temporary {largest:.1f} MiB")
 
 
 def main() -> None:

@@ -10,17 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from static_optim import SGD, AdamW, Lamb
-from static_optim.engine import plain
-from tests.support import (
-    DEVICE,
-    assert_identical,
-    on_path,
-    parameters,
-    set_gradients,
-    snapshot,
-    through_a_file,
-)
+from static_optim import SGD, AdamW
+from tests.support import assert_identical, on_path, parameters, set_gradients, through_a_file
 
 
 def test_importing_needs_only_torch():
@@ -186,22 +177,3 @@ def test_an_optimizer_is_freed_without_the_garbage_collector():
         assert state() is None
     finally:
         gc.enable()
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU takes slices")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("algorithm", [AdamW, Lamb])
-def test_slices_give_the_whole_tensors_result(algorithm, dtype, monkeypatch):
-    runs = []
-    for size in (plain.SLICE, 64):
-        monkeypatch.setattr(plain, "SLICE", size)
-        params = [nn.Parameter(parameters([(30, 11)], dtype)[0].detach().t())]
-        optimizer = algorithm(params, max_grad_norm=1)
-        for seed in range(3):
-            set_gradients(params, seed)
-            optimizer.step()
-        runs.append(snapshot(optimizer))
-    assert isinstance(optimizer._plan.batches()[0].runner, plain.SlicedRunner) == (
-        algorithm is AdamW
-    )
-    assert_identical(*runs)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from static_optim.engine.plain import PlainRunner, SlicedRunner
+from static_optim.engine.plain import PlainRunner
 from static_optim.engine.program import trace
+from static_optim.engine.sliced import SlicedRunner
 from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
 from static_optim.options import Backend
 

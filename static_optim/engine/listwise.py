@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from static_optim.engine.dispatch import Batch, is_ordinary
 from static_optim.engine.plain import PlainRunner
-from static_optim.engine.program import SUM, Input, Program, dtype_of, trace
+from static_optim.engine.program import SUM, Input, Program, dtype_of, kwargs_on, trace
 from static_optim.engine.slots import Control, Gradients, Rule, Slot, Unsupported
 from static_optim.engine.update import PARAM, write
 from static_optim.precision import compute_dtype
@@ -119,10 +119,10 @@ def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> C
         if node in program.inputs:
             continue
         op: Any = node.target
-        kwargs = {**node.kwargs, "device": device} if "device" in node.kwargs else node.kwargs
+        kwargs = kwargs_on(device, node)
         if op is SUM:
             values[node] = graph.call_function(_sums, (values[node.all_input_nodes[0]],))
-        elif Input("multiplier") in map(program.inputs.get, node.all_input_nodes):
+        elif program.applies_multiplier(node):
             values[node] = graph.call_function(_scaled, fx.map_arg(node.args, values.__getitem__))
         elif node not in program.varying:
             args, kwargs = fx.map_arg((node.args, kwargs), values.__getitem__)

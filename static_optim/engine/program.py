@@ -43,9 +43,18 @@ class Program:
     def sums(self) -> list[fx.Node]:
         return [node for node in self.nodes if node.target is SUM]
 
+    def applies_multiplier(self, node: fx.Node) -> bool:
+        """Whether it is `grad * multiplier`, which a step with no multiplier can leave out."""
+        return Input("multiplier") in map(self.inputs.get, node.all_input_nodes)
+
 
 def dtype_of(node: fx.Node) -> torch.dtype:
     return node.meta["val"].dtype
+
+
+def kwargs_on(device: torch.device, node: fx.Node) -> dict[str, Any]:
+    """The node's keyword arguments, with `device` in place of the one that it was traced on."""
+    return {**node.kwargs, "device": device} if "device" in node.kwargs else node.kwargs
 
 
 def trace(slot: Slot, rule: Rule, counts: bool) -> Program:
