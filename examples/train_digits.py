@@ -46,7 +46,7 @@ def build_cnn() -> nn.Module:
     )
 
 
-def build_optimizers(name: str, model: nn.Module, lr: float, **settings: str) -> list[Optimizer]:
+def build_optimizers(name: str, model: nn.Module, lr: float, **settings: object) -> list[Optimizer]:
     if name == "SGD":
         return [SGD(model.parameters(), lr, momentum=0.9)]
     if name == "AdamW":
