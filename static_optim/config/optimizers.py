@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import static_optim
-from static_optim.algorithms import lamb
+from static_optim.algorithms import exported, lamb
 from static_optim.config.node import Node
 from static_optim.optimizer import Optimizer
 from static_optim.options import Options
@@ -57,16 +56,6 @@ _CEREBRAS_FORMS = {
 }
 
 
-def _classes() -> dict[str, type[Optimizer]]:
-    exports = {name: getattr(static_optim, name) for name in static_optim.__all__}
-    ours = {
-        name: export
-        for name, export in exports.items()
-        if isinstance(export, type) and issubclass(export, Optimizer) and export is not Optimizer
-    }
-    return ours | {f"Static{name}": export for name, export in ours.items()}
-
-
 def defaults_of(optimizer: type[Optimizer]) -> dict[str, Any]:
     """The constructor's own settings. One that is required has `inspect.Parameter.empty`."""
     _, *parameters = inspect.signature(optimizer).parameters.values()
@@ -78,7 +67,7 @@ def read_optimizer(name: str, block: Node) -> tuple[str, type[Optimizer], dict[s
 
     A name that Cerebras has too means their defaults and arithmetic. `StaticName` means ours.
     """
-    classes = _classes()
+    classes = {prefix + n: cls for prefix in ("", "Static") for n, cls in exported().items()}
     name = block.choose(name, classes, "optimizer")
     form = _CEREBRAS_FORMS.get(name, _Form())
     defaults, options = defaults_of(classes[name]), typing.get_type_hints(Options)

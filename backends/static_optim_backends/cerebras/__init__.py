@@ -5,16 +5,10 @@ The prefix matters. ModelZoo finds optimizers by class name, so a `Lamb` would r
 
 from typing import TYPE_CHECKING, Any
 
-import static_optim
+from static_optim.algorithms import exported
 from static_optim_backends.cerebras.deriving import for_cerebras
 
-_EXPORTS = [getattr(static_optim, name) for name in static_optim.__all__ if name != "Optimizer"]
-_CLASSES = {
-    derived.__name__: derived
-    for export in _EXPORTS
-    if isinstance(export, type) and issubclass(export, static_optim.Optimizer)
-    for derived in [for_cerebras(export)]
-}
+_CLASSES = {derived.__name__: derived for derived in map(for_cerebras, exported().values())}
 globals().update(_CLASSES)
 
 __all__ = ["for_cerebras", *_CLASSES]
