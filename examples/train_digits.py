@@ -20,7 +20,7 @@ Examples = tuple[Tensor, Tensor]  # inputs and labels
 
 BATCH_SIZE = 64
 # Found by benchmarks/curvature_comparison.py.
-LEARNING_RATES = {"SGD": 0.1, "AdamW": 0.01, "Muon": 0.01, "KFAC": 0.03, "Hadron": 0.03}
+LEARNING_RATES = {"SGD": 0.1, "AdamW": 0.01, "Muon": 0.003, "KFAC": 0.03, "Hadron": 0.01}
 
 
 def load_images() -> tuple[Examples, Examples]:
