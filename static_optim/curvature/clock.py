@@ -33,14 +33,21 @@ def select(due: Due, compute: Branch, otherwise: Branch) -> Sequence[Tensor]:
     if isinstance(due, bool):
         return compute() if due else otherwise()
     if is_dynamo_compiling():
-        return torch.cond(due, _unaliased(compute), _unaliased(otherwise), ())
+        flat, likes = torch.cond(due, _packed(compute), _packed(otherwise), ()), otherwise()
+        parts = flat.split([like.numel() for like in likes])
+        return [parts[i].view(like.shape).to(like) for i, like in enumerate(likes)]
     pairs = zip(compute(), otherwise(), strict=True)
     return [torch.where(due.to(new.device), new, old) for new, old in pairs]
 
 
-def _unaliased(branch: Branch) -> Branch:
-    """`torch.cond` wants fresh tensors, laid out alike in both branches."""
-    return lambda: tuple([t.clone(memory_format=torch.contiguous_format) for t in branch()])
+def _packed(branch: Branch) -> Callable[[], Tensor]:
+    """`torch.cond` wants fresh memory, laid out alike in both branches. Inductor drops a clone."""
+
+    def pack() -> Tensor:
+        tensors = branch()
+        return torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
+
+    return pack
 
 
 class Clock:

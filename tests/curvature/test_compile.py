@@ -58,6 +58,17 @@ def test_the_step_compiles_once_and_branches_in_the_graph(algorithm, settings):
     assert_same_run(*runs)
 
 
+def test_inductor_takes_the_hooks_and_a_step_that_batches_equal_factors():
+    counter, compiled = compiler("inductor")
+    runs = []
+    for wrap in (compiled, lambda function: function):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4, bias=False)).double()
+        runs.append(run(model, KFAC(model, **SETTINGS), wrap, wrap, shape=(8, 4)))
+    assert counter.frame_count == 2
+    assert_same_run(*runs)
+
+
 def test_a_compiled_model_under_autocast_with_changing_batch_sizes():
     runs = []
     for wrap in (compiler()[1], lambda model: model):
