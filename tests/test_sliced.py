@@ -42,6 +42,8 @@ def sliced_and_whole(monkeypatch, algorithm, dtype=torch.float32, **settings):
     ("dtype", "settings"),
     [
         (torch.float32, {}),
+        (torch.float32, dict(max_grad_norm=1)),
+        (torch.bfloat16, dict(max_grad_norm=1)),
         (torch.float64, dict(maximize=True)),
         (torch.bfloat16, dict(max_grad_norm=1, skip_nonfinite=True, state_dtype=torch.bfloat16)),
     ],
@@ -68,5 +70,6 @@ def test_a_tensor_rate(monkeypatch):
     assert sliced_and_whole(monkeypatch, AdamW, lr=torch.tensor(0.1))
 
 
-def test_a_rule_with_sums_takes_whole_tensors(monkeypatch):
-    assert not sliced_and_whole(monkeypatch, Lamb)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rule_with_sums_takes_whole_tensors(dtype, monkeypatch):
+    assert not sliced_and_whole(monkeypatch, Lamb, dtype, max_grad_norm=1)

@@ -110,7 +110,10 @@ def flat(tensors):
 @in_own_process
 def test_trace_resumes_survives_an_overflow_and_matches_eager(name):
     model, batch, loss_of = workload_for(name)
-    eager = build(name, model, static=False)
+    # This device holds 0.99 as a float32. RMSprop's first steps are about 10, and nearly cancel,
+    # so it gets an alpha that both sides hold exactly.
+    settings = {"alpha": 127 / 128} if name == "RMSprop" else {}
+    eager = build(name, model, static=False, **settings)
     eager_step = plain_step(lambda batch: loss_of(model, batch), eager)
     eager_step(batch)
     eager_step(batch)  # so that periodic work is due on the step that overflows
@@ -142,7 +145,8 @@ def test_trace_resumes_survives_an_overflow_and_matches_eager(name):
     cstorch.save({"results": results}, "results.mdl")
     overflowed, stepped = cstorch.load("results.mdl")["results"].tolist()
     assert overflowed == flat(before).tolist()
-    # On this device 1 - beta is computed in float32, to four digits.
+    assert stepped == pytest.approx(flat(after).tolist(), rel=1e-4, abs=1e-6)
+    # The absolute tolerance would pass a tensor of small numbers, whatever they were.
     parts = torch.tensor(stepped).split([tensor.numel() for tensor in after.values()])
     for part, (key, expected) in zip(parts, after.items(), strict=True):
         assert (part - expected.flatten()).norm() <= 1e-4 * expected.float().norm(), key

@@ -52,7 +52,9 @@ def test_a_tied_weight_is_updated_once():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
     model[1].weight = model[0].weight
     workload = Workload(model, torch.arange(5), lambda model, tokens: model(tokens).sin().sum())
-    assert_static(static_optim.AdamW, backends="xla", workload=workload, steps=3)
+    # Untied, each copy gets half the gradient. SGD shows that, and AdamW divides it out.
+    for algorithm in (static_optim.AdamW, static_optim.SGD):
+        assert_static(algorithm, backends="xla", workload=workload, steps=3)
 
 
 def test_clipping_and_skipping_are_static():
