@@ -1,4 +1,4 @@
-// Reads the metadata of many tensors at a few nanoseconds each, where Python takes a hundred.
+// Reads the metadata of many tensors in one call, several times as fast as Python can.
 // It decides nothing: see snapshot.py.
 
 // Not torch's Python bindings, whose headers take five times as long to compile.
