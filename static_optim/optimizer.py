@@ -284,8 +284,7 @@ class Optimizer(torch_private.TorchProtocols):
         skip = (
             None if found_inf is None else plan.on_any_rank(found_inf.to(device).reshape(()) != 0)
         )
-        measures = options.max_grad_norm is not None or options.skip_nonfinite
-        squares = plan.sum_of_squares(gradients, unscale) if measures else None
+        squares = plan.sum_of_squares(gradients, unscale) if options.measures_norm else None
         if squares is None:
             return Control(unscale, skip, unscale)
 

@@ -51,6 +51,10 @@ class Configuration:
     capturable: bool = False
     differentiable: bool = False
 
+    @property
+    def measures_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
     def __post_init__(self) -> None:
         checked("max_grad_norm", self.max_grad_norm, Range(0, exclude_low=True, optional=True))
         if self.state_dtype not in (None, torch.float32, torch.bfloat16):

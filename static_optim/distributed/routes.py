@@ -8,8 +8,9 @@ from static_optim.distributed import muon
 from static_optim.distributed.layout import layout_of, local
 from static_optim.distributed.runners import GatheringRunner, KernelSums, Sharding, SummingRunner
 from static_optim.distributed.stages import split
-from static_optim.engine.dispatch import Choice, Path, choose, count_sums
+from static_optim.engine.dispatch import Choice, Path, choose
 from static_optim.engine.plain import PlainRunner
+from static_optim.engine.program import count_sums
 from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
 from static_optim.engine.update import PARAM, stored
 from static_optim.options import Backend

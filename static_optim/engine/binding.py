@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from static_optim.distributed.layout import is_dtensor, is_flat_shard, layout_of, placement_of
-from static_optim.engine.dispatch import count_sums
+from static_optim.engine.program import count_sums
 from static_optim.engine.slots import Slot
 from static_optim.groups import ParamGroup
 from static_optim.precision import HALF_DTYPES
@@ -42,7 +42,6 @@ def survey(optimizer: "Optimizer") -> tuple[list[Member], list[Tensor]]:
     """Check every parameter, and tell those that need state from the frozen. Changes nothing."""
     members: dict[Tensor, Member] = {}  # by parameter, so that a tied weight is updated once
     frozen: list[Tensor] = []
-    measures_norm = optimizer.options.max_grad_norm is not None or optimizer.options.skip_nonfinite
     for group_index, group in enumerate(optimizer.param_groups):
         algorithm = optimizer._algorithm_of(group)
         for name, param in named_params(group, group_index):
@@ -52,7 +51,7 @@ def survey(optimizer: "Optimizer") -> tuple[list[Member], list[Tensor]]:
                     raise ValueError(f"it must be dense and real floating point, not {kind}")
                 if is_dtensor(param):
                     layout_of(param)
-                if is_flat_shard(param) and measures_norm:
+                if is_flat_shard(param) and optimizer.options.measures_norm:
                     raise ValueError(f"max_grad_norm and skip_nonfinite {_NEED_FSDP2}")
                 algorithm.check_param(param, group)
             except ValueError as error:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from static_optim.engine.plain import PlainRunner
-from static_optim.engine.program import trace
 from static_optim.engine.sliced import SlicedRunner
 from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
 from static_optim.options import Backend
@@ -80,15 +79,6 @@ def _choose_kernel(slot: Slot, rule: Rule | None, backend: Backend) -> tuple[Cho
     from static_optim_backends import cuda
 
     return cuda.choose(slot, rule)
-
-
-def count_sums(slot: Slot, rule: Rule | None) -> int | None:
-    """The rule's whole-tensor sums, or None if it could tell a shard from the whole otherwise."""
-    try:
-        program = trace(slot, rule or slot.rule, counts=rule is None)
-    except Unsupported:
-        return None
-    return None if program.sees_shapes else len(program.sums)
 
 
 def place(slots: list[Slot], counters: list[Tensor]) -> None:

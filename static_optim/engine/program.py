@@ -78,6 +78,15 @@ def trace(slot: Slot, rule: Rule, counts: bool) -> Program:
     return outcome
 
 
+def count_sums(slot: Slot, rule: Rule | None) -> int | None:
+    """The rule's whole-tensor sums, or None if it could tell a part from the whole otherwise."""
+    try:
+        program = trace(slot, rule or slot.rule, counts=rule is None)
+    except Unsupported:
+        return None
+    return None if program.sees_shapes else len(program.sums)
+
+
 @functools.lru_cache(maxsize=256)
 def _cache_for(*key: Any) -> dict[Any, tuple[Program | str, bool]]:
     return {}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from static_optim.engine.plain import PlainRunner
-from static_optim.engine.program import Input, Program, dtype_of, kwargs_on, trace
-from static_optim.engine.slots import Control, Rule, Slot, Unsupported
+from static_optim.engine.program import Input, Program, count_sums, dtype_of, kwargs_on, trace
+from static_optim.engine.slots import Control, Rule, Slot
 from static_optim.engine.update import PARAM, commit, stored, write
 from static_optim.precision import compute_dtype
 from static_optim.state import is_dense, same_order
@@ -29,18 +29,17 @@ class _Instruction(NamedTuple):
 class SlicedRunner(PlainRunner):
     """Runs the traced rule: its scalars once for each tensor, and the rest for each slice."""
 
+    def __init__(self, slots: list[Slot], rule: Rule | None) -> None:
+        super().__init__(slots, rule)
+        self._programs = {s: trace(s, rule or s.rule, counts=rule is None) for s in slots}
+
     @staticmethod
     def accepts(slot: Slot, rule: Rule | None) -> bool:
-        if not slot.param.is_cpu or slot.param.numel() <= SLICE or not is_dense(slot.param):
-            return False
-        try:
-            program = trace(slot, rule or slot.rule, counts=rule is None)
-        except Unsupported:
-            return False
-        return not program.sums and not program.sees_shapes
+        large = slot.param.is_cpu and slot.param.numel() > SLICE and is_dense(slot.param)
+        return large and count_sums(slot, rule) == 0
 
     def update(self, slot: Slot, grad: Tensor, hp: dict, control: Control) -> None:
-        program = trace(slot, self.rule or slot.rule, counts=self.rule is None)
+        program = self._programs[slot]
         dtype = compute_dtype(slot.param.dtype)
         if not same_order(grad, slot.param):
             grad = torch.empty_like(slot.param, dtype=grad.dtype).copy_(grad)

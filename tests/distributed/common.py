@@ -10,14 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import static_optim
+from static_optim.algorithms import exported
 
 # K-FAC and Hadron need whole layers, and Hybrid needs a model.
-RULES = [
-    name
-    for name in static_optim.__all__
-    if isinstance(getattr(static_optim, name), type)
-    and name not in ("Optimizer", "KFAC", "Hadron", "Hybrid")
-]
+RULES = [name for name in exported() if name not in ("KFAC", "Hadron", "Hybrid")]
 SETTINGS = {
     "SGD": dict(momentum=0.9),
     "SophiaG": dict(bs=4, hessian_interval=2),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from static_optim.algorithms import exported
 from static_optim_backends.cerebras.deriving import for_cerebras
 
-_CLASSES = {derived.__name__: derived for derived in map(for_cerebras, exported().values())}
+_CLASSES = {derived.__name__: derived for derived in map(for_cerebras, exported().values())}  # type: ignore[arg-type]
 globals().update(_CLASSES)
 
 __all__ = ["for_cerebras", *_CLASSES]

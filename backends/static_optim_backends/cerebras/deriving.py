@@ -1,5 +1,6 @@
 """Derive a Cerebras optimizer from one of ours."""
 
+import functools
 import inspect
 from typing import Any, TypeVar
 
@@ -12,9 +13,8 @@ from static_optim_backends.cerebras.signatures import DTYPES, yaml_signature
 
 Algorithm = TypeVar("Algorithm", bound=type[Optimizer])
 
-_derived: dict[type[Optimizer], Any] = {}  # ModelZoo must find just one class of each name
 
-
+@functools.cache
 def for_cerebras(algorithm: Algorithm) -> Algorithm:
     """The subclass of `algorithm` that Cerebras accepts, named `Static` plus its name.
 
@@ -24,12 +24,7 @@ def for_cerebras(algorithm: Algorithm) -> Algorithm:
         raise TypeError(f"expected a subclass of static_optim.Optimizer, got {algorithm!r}")
     if issubclass(algorithm, Adapter):
         return algorithm
-    if algorithm not in _derived:
-        _derived[algorithm] = _derive(algorithm)
-    return _derived[algorithm]
 
-
-def _derive(algorithm: type[Optimizer]) -> Any:
     def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
         # ModelZoo passes `params` by name, whatever the algorithm calls it, and dtypes as text.
         if "params" in kwargs and not args:

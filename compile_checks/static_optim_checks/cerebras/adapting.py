@@ -18,7 +18,7 @@ def new_optimizer(subject: Subject, model: nn.Module) -> Any:
     """One of static_optim's becomes its Static* class, and any other is wrapped if it must be."""
 
     def as_static(cls: type[static_optim.Optimizer], *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(for_cerebras(cls))
+        return object.__new__(for_cerebras(cls))  # type: ignore[arg-type]
 
     # Through __new__, since the factory may be a function that names the class itself.
     with (
