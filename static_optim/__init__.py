@@ -21,7 +21,7 @@ from static_optim.algorithms.sgd import SGD
 from static_optim.algorithms.sinkhorn import Sinkhorn
 from static_optim.algorithms.sophia import SophiaG
 from static_optim.config import from_config
-from static_optim.optimizer import Optimizer
+from static_optim.runtime.optimizer import Optimizer
 
 __all__ = [
     "ASGD",

@@ -3,12 +3,11 @@
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from static_optim.engine.slots import Tensors, Update
-from static_optim.hyperparameters import Hyperparameters
-from static_optim.optimizer import Group, Optimizer
 from static_optim.options import Options
-from static_optim.ranges import DECAY_RATE, FINITE, FRACTION, NON_NEGATIVE, POSITIVE, Range
-from static_optim.state import State
+from static_optim.rules.algorithm import Group, Hyperparameters, Tensors, Update
+from static_optim.rules.ranges import DECAY_RATE, FINITE, FRACTION, NON_NEGATIVE, POSITIVE, Range
+from static_optim.rules.state import State
+from static_optim.runtime.optimizer import Optimizer
 
 __all__ = [
     "DECAY_RATE",

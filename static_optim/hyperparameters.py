@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from static_optim.ranges import Ranges
-
-Hyperparameters = dict[str, Any]
-"""What a rule reads: a 0-d tensor for each ranged setting, and the other settings as they are."""
+from static_optim.rules.algorithm import Hyperparameters
+from static_optim.rules.ranges import Ranges
 
 
 class Mirror:

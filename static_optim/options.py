@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, get_args
 
 import torch
 
-from static_optim.ranges import Range, checked
+from static_optim.rules.ranges import Range, checked
 
 Backend = Literal["auto", "triton", "plain"]
 

@@ -6,6 +6,10 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from static_optim.distributed.layout import hidden_sharder
+from static_optim.linalg.matrices import INTERLEAVED
 
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -22,7 +26,7 @@ class Choice(NamedTuple):
     algorithm: str
     reason: str
     decays: bool = True
-    stacked: bool = False  # the last two dimensions are the matrices
+    stacked: bool | str = False  # as Muon takes it
     transposed: bool = False  # stored as (in, out)
 
 
@@ -47,9 +51,13 @@ class Routing(list[Route]):
 
 def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Choice]:
     """A choice for each parameter. `overrides` maps globs to algorithms; the first match wins."""
+    if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
+        raise ValueError(f"{lazy[0]!r} is lazy and has no shape yet: run the model once first")
     heads = _heads(model)
     uses: dict[Tensor, list[Choice]] = {}  # a tied weight has several
     for name, param in model.named_parameters(remove_duplicate=False):
+        if sharder := hidden_sharder(param):
+            raise ValueError(f"{sharder} has flattened {name!r}, and matrices need their shapes")
         layer = model.get_submodule(name.rpartition(".")[0])
         uses.setdefault(param, []).append(_choose(name, param, layer, layer in heads))
 
@@ -95,6 +103,8 @@ def _choose(name: str, param: Tensor, layer: nn.Module, is_head: bool) -> Choice
         return Choice(name, "adamw", "learned positions or tokens")
     if param.ndim == 2:
         return Choice(name, "muon", "matrix")
+    if kind == "topkexpertssparselinear":  # ModelZoo's
+        return Choice(name, "muon", "experts stored as (out, experts, in)", stacked=INTERLEAVED)
     if "expert" in name.lower() or "expert" in kind:
         return Choice(name, "muon", "stack of experts", stacked=True)
     return Choice(name, "adamw", "neither a convolution nor experts", stacked=True)

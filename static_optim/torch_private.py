@@ -1,17 +1,20 @@
-"""Everything that rests on private names of torch. tests/test_torch_private.py pins each one."""
+"""Everything that rests on private names of torch. tests/test_torch_private.py pins each one.
+
+Where a name only buys speed, a torch that lacks it costs that speed and one warning.
+"""
 
 import ctypes
 import functools
+import importlib
 import itertools
-import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,32 +22,60 @@ _owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 _TAKES_LISTS = torch.__version__ >= "2.5"  # of increment_version
 
+# None if this torch keeps them elsewhere. Its own wrapper then runs around every step.
+_GLOBAL_HOOKS = [
+    getattr(importlib.import_module("torch.optim.optimizer"), name, None)
+    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+]
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def _optional(otherwise: Callable[..., Any], cost: str) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def attempt(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except (AttributeError, ImportError, TypeError):
+                warn_once(
+                    f"torch {torch.__version__} has changed a private name that static_optim's "
+                    f"{function.__name__} uses. Results are the same, but {cost}."
+                )
+                return otherwise(*args)
+
+        return cast(Function, attempt)
+
+    return decorate
+
 
 class TorchProtocols(torch.optim.Optimizer):
-    """What torch's schedulers, GradScaler and hooks ask of an optimizer through private names."""
+    """What torch's schedulers and hooks ask of an optimizer through private names."""
 
     # A compiled step cannot set this mark, and without it schedulers warn about the call order.
     _opt_called = True
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler then passes `grad_scale` and `found_inf` as tensors, and does not wait.
-
-        Lightning takes the same mark to mean that gradients cannot be unscaled first, and refuses
-        to clip them. Ours can be, so it is told no.
-        """
-        asking_package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        return "lightning" not in asking_package
 
     def _patch_step_function(self) -> None:
         """Keep torch from wrapping `step`, which runs its own hooks."""
 
     def _has_step_hooks(self) -> bool:
+        before, after = _GLOBAL_HOOKS
         return bool(
             len(self._optimizer_step_pre_hooks)
             or len(self._optimizer_step_post_hooks)
-            or len(_global_optimizer_pre_hooks)
-            or len(_global_optimizer_post_hooks)
+            or before is None
+            or after is None
+            or len(before)
+            or len(after)
+        )
+
+    def _save_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
+        return (
+            self._optimizer_state_dict_pre_hooks.values(),
+            self._optimizer_state_dict_post_hooks.values(),
         )
 
     def _load_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
@@ -60,6 +91,7 @@ def unwrapped_by_schedulers(step: Function) -> Function:
     return step
 
 
+@_optional(lambda function, caller: function, "only eight optimizers of a process can compile")
 def private_copy(function: Function, caller: Callable[..., Any]) -> Function:
     """`function` with a code object of its own, for `torch.compile(caller)` to compile instead.
 
@@ -75,7 +107,7 @@ def private_copy(function: Function, caller: Callable[..., Any]) -> Function:
 
 def register(owner: Any) -> str:
     """A constant by which traced code can name `owner` to code that is not traced."""
-    _keep_dynamo_out_of_our_groups()
+    keep_dynamo_out_of_our_groups()
     token = f"optimizer {next(_serial_numbers)}"
     _owners[token] = owner
     return token
@@ -90,8 +122,42 @@ def call_while_tracing(token: str, method: str, *constants: Any) -> Any:
     return getattr(_owners[token], method)(*constants) or True
 
 
+def call_before_each_run(token: str, method: str) -> bool:
+    """In traced code: run a method of the real object now, and again before the graph's guards.
+
+    Whatever it brings up to date, the guards then see. If it raises, the graph is traced again,
+    and the error reaches the caller from there.
+    """
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    getattr(_owners[token], method)()
+    install_guard(GlobalStateSource().make_guard(_guard_that_calls(token, method)))
+    return True
+
+
+@functools.lru_cache(maxsize=64)  # Dynamo installs equal guards once
+def _guard_that_calls(token: str, method: str) -> Callable[[Any, Any], None]:
+    def run(frame_locals: Any) -> bool:
+        try:
+            getattr(_owners[token], method)()
+        except Exception:
+            return False
+        return True
+
+    def OPTIMIZER_IS_PREPARED(builder: Any, guard: Any) -> None:
+        add, text = builder.guard_manager.root.add_lambda_guard, [f"{token}: {method}() succeeds"]
+        try:
+            add(run, text, None)
+        except TypeError:  # an older torch takes no stack
+            add(run, text)
+
+    return OPTIMIZER_IS_PREPARED
+
+
 # What torch.compiler.assume_constant_result does, without importing Dynamo.
 call_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+call_before_each_run._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def never_traced(function: Function) -> Function:
@@ -99,7 +165,8 @@ def never_traced(function: Function) -> Function:
 
 
 @functools.cache
-def _keep_dynamo_out_of_our_groups() -> None:
+@_optional(lambda: None, "compiled code that reads param_groups may recompile")
+def keep_dynamo_out_of_our_groups() -> None:
     """Exempt our optimizers, and no others, from one of Dynamo's special cases.
 
     On any read of `param_groups` it edits the groups as if they were exactly dicts, and guards on
@@ -107,9 +174,7 @@ def _keep_dynamo_out_of_our_groups() -> None:
     """
     from torch._dynamo.variables.optimizer import OptimizerVariable
 
-    edit_groups = getattr(OptimizerVariable, "_set_capturable", None)
-    if edit_groups is None:  # a later torch without it must still be able to train
-        return
+    edit_groups = OptimizerVariable._set_capturable
 
     def edit_foreign_groups(variable: Any, tx: Any) -> None:
         if not isinstance(variable.value, TorchProtocols):
@@ -118,22 +183,25 @@ def _keep_dynamo_out_of_our_groups() -> None:
     OptimizerVariable._set_capturable = edit_foreign_groups  # type: ignore[method-assign,assignment]
 
 
+@_optional(lambda tensor: None, "a compiled step cannot use CUDA graphs")
 def mark_static(tensor: Tensor) -> None:
-    """Promise Dynamo a fixed shape and address, which CUDA graphs need of a mutated input."""
-    torch._dynamo.mark_static_address(tensor, guard=True)
+    """Let CUDA graphs record the address of an input that the graph writes to."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 
 
+@_optional(lambda: True, "every step takes the plain path")
 def is_intercepted() -> bool:
     """Whether a tracer other than Dynamo is recording operators, and would miss a raw kernel."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
 
 
+@_optional(lambda templates: lambda *tensors: False, "a step spends longer on the host")
 def layout_check(templates: Sequence[Tensor]) -> Callable[..., bool]:
-    """A fast test that its arguments have the templates' types, devices, shapes and strides."""
+    """A fast test that passes only for the templates' types, devices, shapes and strides."""
     return torch._C._dynamo.guards.TensorGuards(
         *templates, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
@@ -153,6 +221,11 @@ def implementation_offset() -> int:
     tensor = torch.empty(0, device="cpu")
     fields = ctypes.string_at(id(tensor), Tensor.__basicsize__)
     return fields.index(bytes(ctypes.c_void_p(tensor._cdata)))
+
+
+def version(tensor: Tensor) -> int:
+    """Rises whenever an operator writes to the tensor or to a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def increment_versions(tensors: list[Tensor]) -> None:

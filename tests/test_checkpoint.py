@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import static_optim
-from static_optim.checkpoint import FORMAT_VERSION
+from static_optim.runtime.checkpoint import FORMAT_VERSION
 from tests.fixtures import checkpoints
 
 
@@ -55,6 +55,12 @@ DAMAGE = {
     "'exp_avg' .* must be a tensor": lambda s: s["state"][1].update(exp_avg="0"),
     "dense and real": lambda s: s["state"][1].update(exp_avg=torch.ones(4).to_sparse()),
     "holds no values": lambda s: s["state"][1].update(exp_avg=torch.ones(4, device="meta")),
+    "step count .* got -1": lambda s: s["state"][1]["step"].fill_(-1),
+    "step count .* got nan": lambda s: s["state"][1].update(step=torch.tensor(torch.nan)),
+    "step count .* got 1.5": lambda s: s["state"][1].update(step=1.5),
+    "global_step must be a whole": lambda s: last_group(s).update(global_step=-3),
+    "amsgrad of group 1 must be True": lambda s: last_group(s).update(amsgrad="false"),
+    "maximize of group 1 must be True": lambda s: last_group(s).update(maximize=None),
     "lr must": lambda s: last_group(s).update(lr=float("nan")),
     "unknown format version, '1'": lambda s: last_group(s).update(format_version="1"),
     "'stateless' must": lambda s: last_group(s).update(stateless=None),

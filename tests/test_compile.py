@@ -150,7 +150,7 @@ def test_a_traced_step_holds_torch_operators_even_with_kernels_forced():
     assert "sqrt" in graphs[0].code and "triton" not in graphs[0].code
 
     with torch.utils.flop_counter.FlopCounterMode(display=False):  # any dispatch mode will do
-        assert type(optimizer._plan.batches()[0].runner).__name__ == "PlainRunner"
+        assert type(optimizer._gather()[0].batches()[0].runner).__name__ == "PlainRunner"
 
 
 def test_a_compiled_step_refuses_a_bad_setting():

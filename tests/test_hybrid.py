@@ -350,3 +350,21 @@ def test_bad_groups_are_refused_whole():
         optimizer.param_groups[0]["algorithm"] = "muon"
     assert [group["algorithm"] for group in optimizer.param_groups] == ["sinkhorn", "muon", "adamw"]
     run(model, [optimizer.step])
+
+
+class TopKExpertsSparseLinear(nn.Module):
+    """Shaped as ModelZoo's is: (out, experts, in)."""
+
+    def __init__(self):
+        super().__init__()
+        self.expert_weights = nn.Parameter(torch.zeros(12, 3, 8))
+
+
+@pytest.mark.parametrize("build", [from_model, from_parameters])
+def test_fused_experts_are_orthogonalised_one_by_one(build):
+    model, apart = TopKExpertsSparseLinear(), [nn.Parameter(torch.zeros(12, 8)) for _ in range(3)]
+    run(model, [build(model).step], steps=[0])
+    for expert, grad in zip(apart, model.expert_weights.grad.unbind(1), strict=True):
+        expert.grad = grad
+    Muon(apart, 1e-2, adjust_lr_fn="match_rms_adamw").step()
+    torch.testing.assert_close(model.expert_weights, torch.stack(apart, dim=1))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from static_optim import SGD, AdamW, Lamb, Sinkhorn
-from static_optim.precision import round_to_nearest
+from static_optim.rules.precision import round_to_nearest
 from tests.support import (
     DEVICE,
     PATHS,

@@ -35,7 +35,7 @@ def sliced_and_whole(monkeypatch, algorithm, dtype=torch.float32, **settings):
             optimizer.step()
         runs.append(snapshot(optimizer))
     assert_identical(*runs)
-    return isinstance(optimizer._plan.batches()[0].runner, sliced.SlicedRunner)
+    return isinstance(optimizer._gather()[0].batches()[0].runner, sliced.SlicedRunner)
 
 
 @pytest.mark.parametrize(

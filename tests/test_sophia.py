@@ -77,3 +77,12 @@ def test_a_step_without_an_estimate_warns(path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*sign-momentum")
         step()
+
+
+def test_an_update_that_follows_a_scheduled_one_warns():
+    params = parameters()
+    set_gradients(params, 0)
+    optimizer = SophiaG(params, bs=8)
+    optimizer.schedule_hessian_update()
+    with pytest.warns(UserWarning, match="takes in a second estimate"):
+        optimizer.update_hessian()

@@ -17,6 +17,7 @@ from torch_xla.core import xla_builder, xla_model, xla_op_registry
 from torch_xla.distributed.spmd import ShardingType
 
 _XLAC = torch_xla._XLAC
+is_spmd = runtime.is_spmd
 
 
 def shard_like(param: Tensor, state: Iterable[Tensor]) -> None:
@@ -25,8 +26,6 @@ def shard_like(param: Tensor, state: Iterable[Tensor]) -> None:
     A tensor left unmarked leaves the first step with a sharding that it did not come in with, and
     so the second step compiles again. That goes for the parameter too.
     """
-    if not runtime.is_spmd():
-        return
     replicate([param])
     spec = _XLAC._get_xla_sharding_spec(param)
     for tensor in state:
@@ -39,8 +38,6 @@ def shard_like(param: Tensor, state: Iterable[Tensor]) -> None:
 
 def replicate(tensors: Iterable[Tensor]) -> None:
     """Under SPMD, mark each tensor that has no sharding yet as replicated."""
-    if not runtime.is_spmd():
-        return
     for tensor in tensors:
         if not _XLAC._get_xla_sharding_spec(tensor):
             _XLAC._xla_mark_sharding(tensor, _XLAC.OpSharding([], [], [], ShardingType.REPLICATED))

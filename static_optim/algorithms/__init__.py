@@ -1,7 +1,7 @@
 """One short file per algorithm."""
 
 import static_optim
-from static_optim.optimizer import Optimizer
+from static_optim.runtime.optimizer import Optimizer
 
 
 def exported() -> dict[str, type[Optimizer]]:

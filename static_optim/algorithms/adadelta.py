@@ -18,6 +18,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
 class Adadelta(Optimizer):
@@ -54,7 +55,7 @@ class Adadelta(Optimizer):
     @staticmethod
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         rho, eps = hp["rho"], hp["eps"]
-        grad = grad + hp["weight_decay"] * param
+        grad = grad + l2_penalty(param, hp)
         square = rho * state["square_avg"] + (1 - rho) * grad * grad
         delta = ((state["acc_delta"] + eps) / (square + eps)).sqrt() * grad
         delta_square = rho * state["acc_delta"] + (1 - rho) * delta * delta

@@ -14,6 +14,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
 class Adagrad(Optimizer):
@@ -52,7 +53,7 @@ class Adagrad(Optimizer):
 
     @staticmethod
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        grad = grad + hp["weight_decay"] * param
+        grad = grad + l2_penalty(param, hp)
         total = state["sum"] + grad * grad
         step_size = hp["lr"] / (1 + (hp["t"] - 1) * hp["lr_decay"])
         return param - step_size * grad / (total.sqrt() + hp["eps"]), {"sum": total}

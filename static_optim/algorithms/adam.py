@@ -19,6 +19,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
 def moments(grad: Tensor, state: Tensors, hp: Hyperparameters) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,7 @@ def decay(param: Tensor, grad: Tensor, hp: Hyperparameters) -> tuple[Tensor, Ten
     """The parameter and the gradient, with weight decay applied to one of them."""
     if hp["decoupled_weight_decay"]:
         return param * (1 - hp["lr"] * hp["weight_decay"]), grad
-    return param, grad + hp["weight_decay"] * param
+    return param, grad + l2_penalty(param, hp)
 
 
 class Adam(Optimizer):

@@ -18,6 +18,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
 class Adamax(Optimizer):
@@ -49,7 +50,7 @@ class Adamax(Optimizer):
     @staticmethod
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         beta1, beta2 = hp["betas"]
-        grad = grad + hp["weight_decay"] * param
+        grad = grad + l2_penalty(param, hp)
         mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
         peak = torch.maximum(beta2 * state["exp_inf"], grad.abs() + hp["eps"])
         step_size = hp["lr"] / (1 - beta1 ** hp["t"])

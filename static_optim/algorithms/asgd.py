@@ -18,6 +18,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
 class ASGD(Optimizer):
@@ -55,7 +56,7 @@ class ASGD(Optimizer):
         # torch makes its state on the first step, and so starts from the rate scheduled by then.
         eta = torch.where(state["step"] == 1, lr, state["eta"])
         mu, average = state["mu"], state["ax"]
-        param = param * (1 - lambd * eta) - eta * (grad + hp["weight_decay"] * param)
+        param = param * (1 - lambd * eta) - eta * (grad + l2_penalty(param, hp))
         return param, {
             "ax": torch.where(mu == 1, param, average + (param - average) * mu),
             "eta": lr / (1 + lambd * lr * t) ** hp["alpha"],

@@ -1,6 +1,6 @@
 """Sinkhorn, Muon and AdamW as one optimizer: the recipe of DeepSeek V4.1 (arXiv 2609.19969)."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,10 +9,11 @@ from static_optim.algorithms.adam import AdamW
 from static_optim.algorithms.muon import Muon
 from static_optim.algorithms.sinkhorn import Sinkhorn
 from static_optim.authoring import NON_NEGATIVE, Group, Optimizer, Options, ParamsT, Unpack
-from static_optim.engine.plan import Plan
 from static_optim.engine.slots import Gradients
-from static_optim.groups import ParamGroup
+from static_optim.linalg.matrices import INTERLEAVED
 from static_optim.routing import Choice, Route, Routing, route
+from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.plan import Plan
 
 ALGORITHMS: dict[str, type[Optimizer]] = {"sinkhorn": Sinkhorn, "muon": Muon, "adamw": AdamW}
 
@@ -24,6 +25,27 @@ _PARTS: dict[str, dict[str, Any]] = {
     "adamw": dict(algorithm="adamw"),
     "undecayed": dict(algorithm="adamw", weight_decay=0.0),
 }
+
+
+class _HybridGroup(ParamGroup):
+    """A scheduler writes one key to every group, whatever its algorithm.
+
+    So AdamW's group takes `momentum` as its first beta, and Sinkhorn's ignores `weight_decay`.
+    """
+
+    def __init__(self, origin: dict[str, Any]) -> None:
+        if origin["algorithm"] == "adamw":
+            origin.pop("momentum", None)
+        super().__init__(origin)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key == "algorithm" and value != self["algorithm"]:
+            raise ValueError("a group keeps its algorithm: build Hybrid with routing={...} instead")
+        if key == "weight_decay" and self["algorithm"] == "sinkhorn":
+            return
+        if key == "momentum" and self["algorithm"] == "adamw":
+            key, value = "betas", (value, self["betas"][1])
+        super().__setitem__(key, value)
 
 
 class Hybrid(Optimizer):
@@ -38,10 +60,12 @@ class Hybrid(Optimizer):
             name their `"algorithm"`.
         weight_decay: For Muon and AdamW. Biases and gains get none unless their group asks.
         sinkhorn, muon, adamw: Arguments for that algorithm alone, such as `{"lr": 3e-4}`.
+            Under a schedule, such a rate or decay keeps its ratio to Hybrid's own.
         routing: Globs of parameter names, each with the algorithm that its matches must get.
     """
 
     ranges = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}
+    _group_type = _HybridGroup
 
     def __init__(
         self,
@@ -62,7 +86,7 @@ class Hybrid(Optimizer):
             "adamw": shared | (adamw or {}),
         }
         self._settings = {
-            name: _settings_of(name, given, options.get("maximize", False))
+            name: _checked_settings(name, given, options.get("maximize", False))
             for name, given in arguments.items()
         }
         self._overrides = {glob: _checked_name(name) for glob, name in (routing or {}).items()}
@@ -92,7 +116,7 @@ class Hybrid(Optimizer):
         if "algorithm" in group:
             super().add_param_group(group)
             return
-        parts = _split(group)
+        parts = {part: self._with_own_values(part, each) for part, each in _split(group).items()}
         try:
             for part in parts.values():
                 super().add_param_group(part)
@@ -101,6 +125,29 @@ class Hybrid(Optimizer):
             raise
         if len(parts) > 1:
             self._unrouted.append({part: count + index for index, part in enumerate(parts)})
+
+    def _with_own_values(self, part: str, group: dict[str, Any]) -> dict[str, Any]:
+        """ModelZoo copies Hybrid's decay into the groups, where it would hide an algorithm's."""
+        own = {
+            key: value
+            for key, (value, whole) in self._proportions(group).items()
+            if group.get(key) == whole and (whole or part != "undecayed")
+        }
+        return group | own
+
+    def _proportions(self, group: Group) -> dict[str, tuple[float, float]]:
+        keys = ["lr"] if group["algorithm"] == "sinkhorn" else ["lr", "weight_decay"]
+        pairs = {key: (self._settings_of(group)[key], self._own_defaults[key]) for key in keys}
+        return {
+            key: (own, whole)
+            for key, (own, whole) in pairs.items()
+            if not any(isinstance(value, Tensor) for value in (own, whole)) and own != whole
+        }
+
+    def _admit(self, groups: Iterable[tuple[int, ParamGroup]]) -> None:
+        for _, group in (groups := list(groups)):
+            group.proportions = self._proportions(group)
+        super()._admit(groups)
 
     def attach(self, model: nn.Module) -> None:
         """Route the parameters whose groups named no algorithm.
@@ -124,14 +171,14 @@ class Hybrid(Optimizer):
         for index, group in enumerate(groups):
             if index in routed:
                 for param in set(routed[index]["params"]) - set(group["params"]):
-                    self.state.pop(param, None)  # it was another algorithm's
-                group.update({key: routed[index][key] for key in ("params", "param_names")})
-                self._reasons |= {choices[p].name: choices[p].reason for p in group["params"]}
+                    self._state.pop(param, None)  # it was another algorithm's
+                group.update({key: v for key, v in routed[index].items() if v is not group[key]})
+                self._reasons.update({choices[p].name: choices[p].reason for p in group["params"]})
             else:
                 named = zip(group["param_names"], group["params"], strict=True)
                 group["param_names"] = [choices[p].name if p in choices else n for n, p in named]
-        self._unrouted = []
-        self.preinitialize()
+        self._unrouted.clear()
+        self._admit(enumerate(groups))
 
     def routing(self) -> Routing:
         """Each parameter's algorithm and group, and the reason. It prints as a table."""
@@ -147,26 +194,21 @@ class Hybrid(Optimizer):
     def _algorithm_of(self, group: Group) -> type[Optimizer]:
         return ALGORITHMS[group["algorithm"]]
 
-    def _defaults_of(self, group: Group) -> dict[str, Any]:
+    def _settings_of(self, group: Group) -> dict[str, Any]:
         return self._settings[_checked_name(group["algorithm"])]
 
-    def preinitialize(self) -> None:
-        groups = self.param_groups
-        groups[:] = [g if isinstance(g, ParamGroup) else _HybridGroup(g) for g in groups]
-        super().preinitialize()
+    _defaults_of = _settings_of
 
     def _gather(self) -> tuple[Plan, Gradients]:
-        gathered = super()._gather()
         self._require_routed()
-        return gathered
-
-    def _prepare_for_tracing(self) -> None:
-        self._require_routed()
-        super()._prepare_for_tracing()
+        return super()._gather()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._require_routed()
+        interleaved = [g for g in self.param_groups if g.get("stacked") == INTERLEAVED]
         super().load_state_dict(state_dict)
+        for group in interleaved:  # a fact of the model, which older checkpoints have wrong
+            group["stacked"] = INTERLEAVED
 
     def _require_routed(self) -> None:
         if len(self._unrouted) > 0:
@@ -180,33 +222,13 @@ class Hybrid(Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
 
-class _HybridGroup(ParamGroup):
-    """A scheduler writes one key to every group, whatever its algorithm.
-
-    So AdamW's group takes `momentum` as its first beta, and Sinkhorn's ignores `weight_decay`.
-    """
-
-    def __init__(self, items: Mapping[str, Any]) -> None:
-        alias = "momentum" if items["algorithm"] == "adamw" else None
-        super().__init__({key: value for key, value in items.items() if key != alias})
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if key == "algorithm" and value != self["algorithm"]:
-            raise ValueError("a group keeps its algorithm: build Hybrid with routing={...} instead")
-        if key == "weight_decay" and self["algorithm"] == "sinkhorn":
-            return
-        if key == "momentum" and self["algorithm"] == "adamw":
-            key, value = "betas", (value, self["betas"][1])
-        super().__setitem__(key, value)
-
-
 def _checked_name(algorithm: Any) -> str:
     if not isinstance(algorithm, str) or algorithm.lower() not in ALGORITHMS:
         raise ValueError(f"algorithm must be one of {list(ALGORITHMS)}, got {algorithm!r}")
     return algorithm.lower()
 
 
-def _settings_of(algorithm: str, arguments: dict[str, Any], maximize: bool) -> dict[str, Any]:
+def _checked_settings(algorithm: str, arguments: dict[str, Any], maximize: bool) -> dict[str, Any]:
     """Have the algorithm's own constructor check the arguments and fill in the rest."""
     if misplaced := sorted(arguments.keys() & Options.__annotations__.keys()):
         raise ValueError(f"{misplaced} concern the whole optimizer: pass them to Hybrid itself")
@@ -256,6 +278,10 @@ def _part_for(choice: Choice) -> str:
 def _filled(group: Group, params: list[Tensor], choices: dict[Tensor, Choice]) -> dict[str, Any]:
     """A copy of the group that holds `params`, or an error if it cannot serve one of them."""
     algorithm = ALGORITHMS[group["algorithm"]]
+    if algorithm is Muon and INTERLEAVED in (layouts := {choices[p].stacked for p in params}):
+        if len(layouts) > 1:
+            raise ValueError("stacks of experts with different layouts need groups of their own")
+        group = {**group, "stacked": INTERLEAVED}
     for param in params:
         try:
             algorithm.check_param(param, group)
@@ -269,7 +295,7 @@ def _filled(group: Group, params: list[Tensor], choices: dict[Tensor, Choice]) -
 
 
 def _require_symmetric(muon: Group) -> None:
-    if muon["adjust_lr_fn"] != "match_rms_adamw" or muon["heads"] != 1:
+    if muon["adjust_lr_fn"] not in ("match_rms_adamw", "cerebras") or muon["heads"] != 1:
         raise ValueError(
             'it is stored as (in, out), so only adjust_lr_fn="match_rms_adamw" with heads=1, '
             "which treat a matrix and its transpose alike, give the right step"

@@ -15,6 +15,7 @@ from static_optim.authoring import (
     Update,
 )
 from static_optim.curvature.optimizer import CurvatureOptimizer
+from static_optim.rules.parts import l2_penalty
 
 
 class KFAC(CurvatureOptimizer):
@@ -37,7 +38,7 @@ class KFAC(CurvatureOptimizer):
         solver: `"tracking"` refines the eigenvectors by `sweeps` rounds of matrix products
             whenever the factors change. `"eigh"` recomputes them.
         max_factor_size: Of a larger factor only the diagonal is kept.
-        grad_scaler: The GradScaler, if its `unscale_` is called.
+        grad_scaler: The GradScaler, if it steps a wrapper that hides this optimizer.
     """
 
     ranges = CurvatureOptimizer.ranges | {"momentum": NON_NEGATIVE}
@@ -83,5 +84,5 @@ class KFAC(CurvatureOptimizer):
 
     @staticmethod
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        buffer = hp["momentum"] * state["momentum_buffer"] + grad + hp["weight_decay"] * param
+        buffer = hp["momentum"] * state["momentum_buffer"] + grad + l2_penalty(param, hp)
         return param - hp["lr"] * buffer, {"momentum_buffer": buffer}

@@ -21,6 +21,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 # The settings that give `cerebras.pytorch.optim.Lamb`, and those that its `adam=True` adds.
 CEREBRAS_FORM: dict[str, Any] = {
@@ -95,7 +96,7 @@ class Lamb(Optimizer):
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         mean, square = moments(grad, state, hp)
         scale = (square + hp["eps"]).sqrt() if hp["eps_inside_sqrt"] else square.sqrt() + hp["eps"]
-        update = mean / scale + hp["weight_decay"] * param
+        update = mean / scale + l2_penalty(param, hp)
 
         param_norm, update_norm = (param * param).sum().sqrt(), (update * update).sum().sqrt()
         if hp["max_weight_norm"] is not None:

@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -21,9 +21,9 @@ from static_optim.authoring import (
     Update,
 )
 from static_optim.engine.slots import hand_tuned
-from static_optim.linalg.matrices import LR_ADJUSTMENTS, lr_adjustment, matrix_shape
+from static_optim.linalg.matrices import INTERLEAVED, LR_ADJUSTMENTS, lr_adjustment, matrix_shape
 from static_optim.linalg.newton_schulz import COEFFICIENTS, orthogonalize
-from static_optim.ranges import check_count, checked
+from static_optim.rules.ranges import check_count, checked
 
 
 def momentum_direction(
@@ -36,16 +36,19 @@ def momentum_direction(
 
 def orthogonal_update(direction: Tensor, hp: Hyperparameters) -> Tensor:
     """The one part of Muon that needs whole matrices."""
-    matrices = direction.reshape(matrix_shape(direction.shape, hp["stacked"], hp["heads"]))
-    update = orthogonalize(matrices, hp["ns_coefficients"], hp["ns_steps"], hp["eps"])
-    return update.reshape(direction.shape)
+    shape = matrix_shape(direction.shape, hp["stacked"], hp["heads"])
+    stack = direction.transpose(0, 1) if hp["stacked"] == INTERLEAVED else direction
+    update = orthogonalize(stack.reshape(shape), hp["ns_coefficients"], hp["ns_steps"], hp["eps"])
+    update = update.reshape(stack.shape)
+    return update.transpose(0, 1) if hp["stacked"] == INTERLEAVED else update
 
 
 def descend(param: Tensor, update: Tensor, shape: Sequence[int], hp: Hyperparameters) -> Tensor:
     """The new value of `param`, which is all or a shard of a tensor of `shape`."""
     _, rows, columns = matrix_shape(shape, hp["stacked"], hp["heads"])
     step_size = hp["lr"] * lr_adjustment(rows, columns, hp["adjust_lr_fn"])
-    return param * (1 - hp["lr"] * hp["weight_decay"]) - step_size * update
+    decay_rate = step_size if hp["adjust_lr_fn"] == "cerebras" else hp["lr"]
+    return param * (1 - decay_rate * hp["weight_decay"]) - step_size * update
 
 
 class Muon(Optimizer):
@@ -55,7 +58,9 @@ class Muon(Optimizer):
 
     A convolution is flattened to `(out, rest)`. With `stacked=True` the last two dimensions are
     the matrices, as in a stack of experts; a 3-D tensor could be either, so its group must say.
-    `heads=n` splits each matrix's rows into `n` matrices.
+    `stacked="interleaved"` is for ModelZoo's fused experts, of shape `(out, experts, in)`.
+    `heads=n` splits each matrix's rows into `n` matrices. `adjust_lr_fn="cerebras"` is
+    `"match_rms_adamw"` with the decay at the adjusted rate too.
     """
 
     ranges = {
@@ -77,7 +82,7 @@ class Muon(Optimizer):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
-        stacked: bool | None = None,
+        stacked: bool | Literal["interleaved"] | None = None,
         heads: int = 1,
         **options: Unpack[Options],
     ) -> None:
@@ -100,6 +105,8 @@ class Muon(Optimizer):
         checked("ns_coefficients", group["ns_coefficients"], (FINITE,) * 3)
         check_count("ns_steps", group["ns_steps"], minimum=0)
         check_count("heads", group["heads"])
+        if group["stacked"] not in (None, False, True, INTERLEAVED):
+            raise ValueError(f"stacked must be a flag or {INTERLEAVED!r}, got {group['stacked']!r}")
         if group["adjust_lr_fn"] not in LR_ADJUSTMENTS:
             raise ValueError(
                 f"adjust_lr_fn must be one of {LR_ADJUSTMENTS}, got {group['adjust_lr_fn']!r}"
@@ -118,7 +125,9 @@ class Muon(Optimizer):
                 f"its shape {shape} is ambiguous. Set stacked=True for a stack of matrices, "
                 "or stacked=False for a convolution"
             )
-        rows = shape[-2] if group["stacked"] else shape[0]
+        if group["stacked"] == INTERLEAVED and param.ndim != 3:
+            raise ValueError(f"its shape is {shape}, not (out, experts, in)")
+        rows = matrix_shape(shape, group["stacked"], heads=1)[1]
         if rows % group["heads"] != 0:
             raise ValueError(f"its {rows} rows do not split into heads={group['heads']}")
 

@@ -19,6 +19,7 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
 class RMSprop(Optimizer):
@@ -63,7 +64,7 @@ class RMSprop(Optimizer):
     @staticmethod
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         alpha, momentum = hp["alpha"], hp["momentum"]
-        grad = grad + hp["weight_decay"] * param
+        grad = grad + l2_penalty(param, hp)
         variance = alpha * state["square_avg"] + (1 - alpha) * grad * grad
         new = {"square_avg": variance}
         if hp["centered"]:

@@ -18,13 +18,14 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
+from static_optim.rules.parts import l2_penalty
 
 
-def declare_momentum(group: Group) -> dict[str, State]:
+def declare_momentum(group: Group, restarts_count: bool = False) -> dict[str, State]:
     """A momentum buffer, unless the group's momentum is zero."""
     momentum = group["momentum"]
     unused = not isinstance(momentum, Tensor) and momentum == 0
-    return {} if unused else {"momentum_buffer": State()}
+    return {} if unused else {"momentum_buffer": State(restarts_count=restarts_count)}
 
 
 class SGD(Optimizer):
@@ -34,8 +35,8 @@ class SGD(Optimizer):
         b = g on the first step, then momentum b + (1 - dampening) g
         p = p - lr (g + momentum b if nesterov else b)
 
-    The buffer `b` exists only in groups whose momentum is not zero. With `dampen_first_step`
-    the first step is like the others, as on Cerebras.
+    The buffer `b` exists only in groups whose momentum is not zero, and steps are counted from the
+    first that uses it. With `dampen_first_step` that one is like the others, as on Cerebras.
     """
 
     ranges = dict.fromkeys(("lr", "momentum", "dampening", "weight_decay"), NON_NEGATIVE)
@@ -66,25 +67,26 @@ class SGD(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return declare_momentum(group)
+        return declare_momentum(group, restarts_count=True)
 
     @staticmethod
     def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        grad = grad + hp["weight_decay"] * param
+        grad = grad + l2_penalty(param, hp)
         if "momentum_buffer" not in state:
             return param - hp["lr"] * grad, {}
 
         # As in torch, a momentum scheduled to 0 neither uses the buffer nor changes it.
         momentum, previous = hp["momentum"], state["momentum_buffer"]
-        undampened = momentum == 0
-        if not hp["dampen_first_step"]:
-            undampened = undampened | (state["step"] == 1)
+        unused, first = momentum == 0, state["step"] == 1
+        undampened = unused if hp["dampen_first_step"] else unused | first
         buffer = momentum * previous + torch.where(undampened, 1.0, 1 - hp["dampening"]) * grad
         direction = grad + momentum * buffer if hp["nesterov"] else buffer
-        kept = torch.where(momentum == 0, previous, buffer)
-        return param - hp["lr"] * direction, {"momentum_buffer": kept}
+        return param - hp["lr"] * direction, {
+            "momentum_buffer": torch.where(unused, previous, buffer),
+            "step": state["step"] - (unused & first).int(),
+        }
 
     @classmethod
     def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
         group.setdefault("dampen_first_step", False)
-        assume_started(states)
+        assume_started([state for state in states if "momentum_buffer" in state])

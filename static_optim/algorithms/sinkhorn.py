@@ -22,7 +22,7 @@ from static_optim.authoring import (
     Update,
 )
 from static_optim.engine.slots import hand_tuned
-from static_optim.ranges import check_count
+from static_optim.rules.ranges import check_count
 
 
 class Sinkhorn(Optimizer):

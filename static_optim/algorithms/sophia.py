@@ -23,10 +23,10 @@ from static_optim.authoring import (
     Unpack,
     Update,
 )
-from static_optim.engine.plan import Plan
-from static_optim.engine.side_stream import SideStream
 from static_optim.engine.slots import Control, Gradients
-from static_optim.ranges import check_count
+from static_optim.rules.ranges import check_count
+from static_optim.runtime.plan import Plan
+from static_optim.runtime.side_stream import SideStream
 
 
 def _estimate(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
@@ -56,6 +56,7 @@ class SophiaG(Optimizer):
     }
 
     _may_lack_hessian = True
+    _has_scheduled = False
 
     def __init__(
         self,
@@ -115,6 +116,7 @@ class SophiaG(Optimizer):
         Pass `grad_scaler` if the loss was scaled. With it, or with `skip_nonfinite`, an estimate
         that has overflowed is dropped.
         """
+        self._on_host("_warn_after_scheduling")
         self._update_hessian(grad_scaler, overlap=False)
 
     def schedule_hessian_update(self, grad_scaler: "torch.amp.GradScaler | None" = None) -> None:
@@ -123,11 +125,12 @@ class SophiaG(Optimizer):
         The gradients may be set to None at once. Any other write to them must follow a call of
         this optimizer, such as `zero_grad(set_to_none=False)`, which waits for the update.
         """
+        self._on_host("_note_scheduling")
         self._update_hessian(grad_scaler, overlap=not is_dynamo_compiling())
 
     def _update_hessian(self, grad_scaler: "torch.amp.GradScaler | None", overlap: bool) -> None:
         self._on_host("_note_hessian")
-        plan, gradients = self._gather()
+        plan, gradients = self._begin(_estimate)
         with torch.no_grad():
             unscale = skip = None
             if grad_scaler is not None:
@@ -137,9 +140,10 @@ class SophiaG(Optimizer):
                 skip = None if squares is None else ~squares.isfinite()
             control = Control(unscale, skip, unscale)
             if overlap and SideStream.can_serve(plan.params):
-                self._side_stream = SideStream(self.global_step.device)
                 held = gradients._replace(tensors=list(gradients.tensors))  # past zero_grad()
-                self._side_stream.start(plan.apply, held, control, _estimate)
+                self._side_stream.start(
+                    self.global_step.device, plan.apply, held, control, _estimate
+                )
             else:
                 plan.apply(gradients, control, _estimate)
 
@@ -151,13 +155,25 @@ class SophiaG(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._note_hessian()  # the run that saved it has had its warning
+        self._on_host("_note_hessian")  # the run that saved it has had its warning
 
     def _on_host(self, method: str) -> None:
         torch_private.call_while_tracing(self._token, method)
 
     def _note_hessian(self) -> None:
         self._may_lack_hessian = False
+
+    def _note_scheduling(self) -> None:
+        self._has_scheduled = True
+
+    def _warn_after_scheduling(self) -> None:
+        if self._has_scheduled:
+            warnings.warn(
+                "update_hessian() after schedule_hessian_update() takes in a second estimate. If "
+                "it is there to wait for the first, remove it: SophiaG waits by itself.",
+                stacklevel=5,
+            )
+        self._has_scheduled = False
 
     def _warn_without_hessian(self) -> None:
         if self._may_lack_hessian and any(g["hessian_interval"] is None for g in self._groups):

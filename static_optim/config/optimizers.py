@@ -8,11 +8,11 @@ from typing import Any
 
 from static_optim.algorithms import exported, lamb
 from static_optim.config.node import Node
-from static_optim.optimizer import Optimizer
 from static_optim.options import Options
+from static_optim.runtime.optimizer import Optimizer
 
-# ModelZoo gives this to any optimizer whose block has no learning rate.
-DEFAULT_LR = 0.1
+# What ModelZoo gives a block with no learning rate, if the class has no default of its own
+_NO_DEFAULT_LR = {"lr": 0.1}
 _GROUPING_KEYS = ("params", "adjust_learning_rate")
 
 
@@ -36,23 +36,23 @@ _ADAM = {"eps": 1e-6, "weight_decay": 0.0, "eps_before_correction": True}
 _CEREBRAS_FORMS = {
     "Adadelta": _Form(),
     "Adafactor": _Form(
-        {"variant": "cerebras", "eps": (1e-30, 1e-3)},
+        {**_NO_DEFAULT_LR, "variant": "cerebras", "eps": (1e-30, 1e-3)},
         renamed={"decay_rate": "beta2_decay", "clip_threshold": "d"},
         fixed={"beta1": None, "relative_step": False, "warmup_init": False},
     ),
     "Adagrad": _Form({"eps": 1e-6}),
     "Adam": _Form(_ADAM, ignored={"correct_bias": True}),
     "AdamW": _Form(_ADAM),
-    "Adamax": _Form({"eps": 1e-6}),
+    "Adamax": _Form({"lr": 1e-3, "eps": 1e-6}),
     "ASGD": _Form(),
     "Lamb": _Form({"eps": 1e-6, **lamb.CEREBRAS_FORM}, presets={"adam": lamb.NO_TRUST_RATIO}),
     "Lion": _Form(),
-    "Muon": _Form({"weight_decay": 0.01, "adjust_lr_fn": "match_rms_adamw"}),
+    "Muon": _Form({"lr": 0.02, "weight_decay": 0.01, "adjust_lr_fn": "cerebras"}),
     "NAdam": _Form(),
     "RAdam": _Form({"eps": 1e-6}),
     "RMSprop": _Form(),
-    "Rprop": _Form(),
-    "SGD": _Form({"dampen_first_step": True}),
+    "Rprop": _Form({"lr": 1e-3}),
+    "SGD": _Form({**_NO_DEFAULT_LR, "dampen_first_step": True}),
 }
 
 
@@ -60,6 +60,10 @@ def defaults_of(optimizer: type[Optimizer]) -> dict[str, Any]:
     """The constructor's own settings. One that is required has `inspect.Parameter.empty`."""
     _, *parameters = inspect.signature(optimizer).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+
+
+def default_lr(name: str, optimizer: type[Optimizer]) -> float:
+    return _CEREBRAS_FORMS.get(name, _Form()).defaults.get("lr", defaults_of(optimizer)["lr"])
 
 
 def read_optimizer(name: str, block: Node) -> tuple[str, type[Optimizer], dict[str, Any]]:
@@ -77,7 +81,7 @@ def read_optimizer(name: str, block: Node) -> tuple[str, type[Optimizer], dict[s
         **form.renamed,
     }
 
-    arguments = dict(form.defaults)
+    arguments = {key: value for key, value in form.defaults.items() if key != "lr"}
     given: dict[str, Node] = {}
     keys = [*argument_for, *form.presets, *form.fixed, *form.ignored, *_GROUPING_KEYS]
     for key, node in block.fields(keys).items():

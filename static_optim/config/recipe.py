@@ -11,9 +11,9 @@ from torch import nn
 from static_optim.config.groups import Grouping
 from static_optim.config.layout import Blocks, find_blocks
 from static_optim.config.node import Node, nearest
-from static_optim.config.optimizers import DEFAULT_LR, defaults_of, read_optimizer
+from static_optim.config.optimizers import default_lr, defaults_of, read_optimizer
 from static_optim.config.schedulers import Scheduled, read_legacy_learning_rate, read_scheduler
-from static_optim.optimizer import Optimizer
+from static_optim.runtime.optimizer import Optimizer
 from static_optim.schedules import Curve, ScalePerParam, Scheduler
 from static_optim.schedules.scheduler import Schedule, select
 
@@ -80,7 +80,8 @@ class Recipe:
 
     def settings(self) -> dict[str, Any]:
         """Every argument for the constructor, given or not."""
-        return defaults_of(self.optimizer) | {"lr": DEFAULT_LR} | self.arguments
+        lr = default_lr(self.name, self.optimizer)
+        return defaults_of(self.optimizer) | {"lr": lr} | self.arguments
 
     def build(self, model: nn.Module) -> tuple[Optimizer, Scheduler]:
         settings = self.settings()
@@ -96,7 +97,7 @@ class Recipe:
             if hasattr(optimizer, "attach"):
                 optimizer.attach(model)
         if "lr" not in self.arguments and any(select(lr, group) is None for group in groups):
-            self.node.warn(f"some parameters have no lr, so they get ModelZoo's {DEFAULT_LR}")
+            self.node.warn(f"some parameters have no lr, so they get the default, {settings['lr']}")
         return optimizer, scheduler
 
     def _schedule(self, key: str, groups: list[dict[str, Any]]) -> Schedule:
@@ -134,11 +135,12 @@ class Recipe:
                 scale.warn("ignored, as in ModelZoo, because there is no lr scheduler to scale")
         # Hybrid takes a block of settings for each of its algorithms.
         for name, value in self.arguments.items():
-            if isinstance(value, dict) and (block := self.node.get(name)):
-                if lr_is_scheduled and (lr := block.get("lr")):
-                    lr.warn("the scheduler overrides it; use tags or adjust_learning_rate")
-                if decay := block.get("weight_decay"):
-                    decay.warn("the optimizer's own weight_decay overrides it")
+            block = self.node.get(name) if isinstance(value, dict) else None
+            if block and (lr := block.get("lr")) and lr_is_scheduled and "lr" not in self.arguments:
+                lr.warn(
+                    "the schedule keeps it in proportion to the optimizer's own lr, which is not "
+                    f"given and so is {self.settings()['lr']}"
+                )
 
 
 def _clipping(blocks: Blocks, arguments: Mapping[str, Any]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The half of K-FAC that faces the model: which layers there are, their state and their hooks."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,13 @@ from static_optim.curvature.products import fast_product
 from static_optim.curvature.recorder import Recorder
 from static_optim.curvature.replicas import Replicas
 from static_optim.distributed.layout import is_dtensor
-from static_optim.engine.binding import Member
 from static_optim.linalg.products import matmul
-from static_optim.state import complete
+from static_optim.runtime.allocation import complete
+from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.members import Member
+from static_optim.runtime.plan import Plan
+
+LARGE_SHARE = 0.3  # of the weights, left to plain SGD
 
 
 @dataclass(eq=False)
@@ -84,18 +89,37 @@ class AttachedOptimizer(Optimizer):
         if process_group is None and isinstance(model, DistributedDataParallel):
             process_group = model.process_group
 
-        before, self._found = self._found, found
+        optimizer: Any = self._unwrapped()
+        before, optimizer._found = self._found, found
         try:
             self.preinitialize()
         except ValueError:
-            self._found = before
+            optimizer._found = before
             self.preinitialize()
             raise
-        self._replicas = Replicas(process_group)
+        optimizer._replicas = Replicas(process_group)
+        if not before:
+            self._warn_of_plain_weights(model)
+
+    def _warn_of_plain_weights(self, model: nn.Module) -> None:
+        covered = {param for layer in self._layers() for param in (layer.weight, layer.bias)}
+        listed = {param for group in self._groups for param in group["params"]}
+        trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p in listed}
+        plain = {name: p.numel() for name, p in trained.items() if p not in covered}
+        share = sum(plain.values()) / max(1, sum(param.numel() for param in trained.values()))
+        if share > LARGE_SHARE:
+            names = sorted(plain, key=plain.__getitem__, reverse=True)
+            warnings.warn(
+                f"{type(self).__name__} gives {share:.0%} of the weights plain SGD, at a rate that "
+                f"may barely move them: {', '.join(names[:5])}"
+                + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+                + ". layers() says why. Give them a rate or an optimizer of their own.",
+                stacklevel=3,
+            )
 
     def detach(self) -> None:
         """Remove the hooks from the model. The factors are kept for the next `attach`."""
-        self._found = {}
+        self._found.clear()
         self.preinitialize()
 
     def layers(self) -> list[LayerReport]:
@@ -128,13 +152,24 @@ class AttachedOptimizer(Optimizer):
     def preinitialize(self) -> None:
         if self._constructing:
             return
+        self._plans.clear()  # the blocks serve one plan
         super().preinitialize()
-        layers = self._layers()
+        self._unwrapped()._connect(self._plans.current)  # type: ignore[attr-defined]
+
+    def _admit(self, groups: Iterable[tuple[int, ParamGroup]]) -> None:
+        super()._admit(groups)
+        self._plans.clear()
+        if self._hooks is not None:
+            self._hooks.reconnect_later()
+
+    def _connect(self, plan: Plan) -> None:
+        self._plan, slots, layers = plan, plan.slots, self._layers()
         self._clock.follow(self.global_step)
         self._product = matmul if self.options.backend == "plain" else fast_product
-        slots = self._plan.slots
         index_of = {slot.param: index for index, slot in enumerate(slots)}
-        recorders, self._blocks = {}, []
+        # Those of layers that are out of the groups for now go on gathering.
+        recorders = {x: self._recorders[x] for x in layers if x in self._recorders}
+        self._blocks = []
         for layer in layers:
             if (index := index_of.get(layer.weight)) is None:
                 continue
@@ -157,10 +192,14 @@ class AttachedOptimizer(Optimizer):
     def _layers(self) -> list[Layer]:
         return list(dict.fromkeys(x for x in self._found.values() if isinstance(x, Layer)))
 
-    def _follow_parameters(self) -> tuple[list[Member], list[Tensor]]:
-        self._layer_of = {layer.weight: layer for layer in self._layers()}
-        self._biases = {layer.bias for layer in self._layers() if layer.bias is not None}
-        return super()._follow_parameters()
+    def _follow_parameters(self, moves: bool) -> tuple[list[Member], list[Tensor]]:
+        self._index_layers()
+        return super()._follow_parameters(moves)
+
+    def _index_layers(self) -> None:
+        optimizer: Any = self._unwrapped()
+        optimizer._layer_of = {layer.weight: layer for layer in self._layers()}
+        optimizer._biases = {layer.bias for layer in self._layers() if layer.bias is not None}
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, State]:
         declared = self.declare(param, group)
@@ -186,7 +225,7 @@ class AttachedOptimizer(Optimizer):
     def _follow_model(self) -> None:
         """Called by the hooks, which run before the step that would notice a moved model."""
         if self._hooks is not None and self._hooks.are_left_behind():
-            self._staleness.stale = True
+            self._plans.clear()
             self._gather()
 
     def _warn_of_substituted_weight(self) -> None:
@@ -203,7 +242,9 @@ class AttachedOptimizer(Optimizer):
         self._clear_statistics()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._index_layers()
         super().load_state_dict(state_dict)
+        self.preinitialize()
         for block in self._blocks:
             block.recorder.clear()
 
@@ -222,3 +263,4 @@ class AttachedOptimizer(Optimizer):
         remove_all(state.pop("handles"))  # of the idle hooks that were copied with the layers
         self._start_unhooked()
         super().__setstate__(state)
+        self.preinitialize()

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from static_optim.curvature.recorder import Sums
-from static_optim.engine.slots import Tensors
-from static_optim.hyperparameters import Hyperparameters
 from static_optim.linalg.eigenbasis import Product, decompose, flush, track
-from static_optim.state import State
+from static_optim.rules.algorithm import Hyperparameters, Tensors
+from static_optim.rules.state import State
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -20,6 +20,7 @@ class Dense:
     outputs: int
     transposed: bool = False  # the weight is stored as (inputs, outputs)
     groups: int = 1
+    masked: bool = False  # its second argument marks the tokens that it takes, as an expert's does
 
     def input_columns(self, inputs: Tensor) -> Tensor:
         return inputs.reshape(1, -1, self.inputs).transpose(1, 2)
@@ -93,6 +94,9 @@ def geometry_of(module: nn.Module) -> Geometry | None:
     """The module's geometry, or None if it is not a supported kind of layer."""
     if isinstance(module, nn.Linear):
         return Dense(module.in_features, module.out_features)
+    if type(module).__name__ == "SparseActLinear":  # ModelZoo's
+        outputs, inputs = module.weight.shape
+        return Dense(inputs, outputs, masked=True)
     if isinstance(module, nn.Conv2d):
         height, width = module.kernel_size
         return Convolution(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from static_optim.curvature.geometry import Geometry, geometry_of
+from static_optim.curvature.geometry import Dense, Geometry, geometry_of
 from static_optim.curvature.layers import Layer
 from static_optim.curvature.recorder import Recorder
 from static_optim.torch_private import call_while_tracing
@@ -38,8 +38,11 @@ class Hook:
             call_while_tracing(self.optimizer_token, "_follow_model")
         if self.recorder is None:
             return output
-        inputs = args[0] if args else next(iter(kwargs.values()))
-        return self.recorder.tap(self.geometry, inputs, output)
+        inputs, mask = args[0] if args else next(iter(kwargs.values())), None
+        if isinstance(self.geometry, Dense) and self.geometry.masked:
+            inputs = args[0] if args else kwargs["input"]
+            mask = args[1] if len(args) > 1 else kwargs["act_mask"]
+        return self.recorder.tap(self.geometry, inputs, mask, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model must not feed this optimizer. A copy of the optimizer hooks it anew.
@@ -64,6 +67,11 @@ class Hooks:
         for layer, hooks in self.by_layer.items():
             for hook in hooks:
                 hook.recorder, hook.weight_was = recorders.get(layer), _describe(layer.weight)
+
+    def reconnect_later(self) -> None:
+        for hooks in self.by_layer.values():
+            for hook in hooks:
+                hook.weight_was = ()
 
     def are_left_behind(self) -> bool:
         """Whether a layer has been moved, cast or unfrozen since `connect`."""

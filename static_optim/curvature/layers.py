@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from static_optim.curvature.geometry import Geometry, geometry_of
 
@@ -42,6 +43,10 @@ def find_layers(model: nn.Module, trained: Container[Tensor]) -> dict[str, Layer
     by_weight: dict[Tensor, Layer] = {}
     for name, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False))
+        if any(map(is_lazy, own.values())):
+            raise ValueError(
+                f"layer {name!r} is lazy and has no shape yet: run the model once first"
+            )
         geometry, weight = geometry_of(module), own.get("weight")
         if geometry is None:
             if own:

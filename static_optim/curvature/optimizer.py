@@ -33,10 +33,11 @@ from static_optim.curvature.products import without_autocast
 from static_optim.curvature.recorder import Sums
 from static_optim.curvature.replay import Replay
 from static_optim.engine.plain import total
-from static_optim.engine.plan import Plan
 from static_optim.engine.slots import Control, Gradients, Slot
-from static_optim.precision import compute_dtype
-from static_optim.ranges import check_count
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.ranges import check_count
+from static_optim.runtime.plan import Plan
 
 # A CUDA graph holds on to its scratch memory, and larger models keep the GPU busy without one.
 REPLAYED_ELEMENTS = 2**26
@@ -46,8 +47,8 @@ class CurvatureOptimizer(AttachedOptimizer):
     """Replaces each layer's gradient by its clipped natural gradient, then applies `rule`.
 
     Attributes:
-        grad_scaler: The `torch.amp.GradScaler`, needed only if its `unscale_` is called. Hooks
-            see scaled gradients, and after `unscale_` it no longer passes its scale to the step.
+        grad_scaler: The `torch.amp.GradScaler`, since hooks see scaled gradients. `scaler.step`
+            sets it, unless a wrapper hides the optimizer from the scaler.
     """
 
     ranges = {
@@ -81,10 +82,8 @@ class CurvatureOptimizer(AttachedOptimizer):
         """What a subclass makes of the natural gradients, by slot index, before the KL clip."""
         return directions
 
-    def preinitialize(self) -> None:
-        if self._constructing:
-            return
-        super().preinitialize()
+    def _connect(self, plan: Plan) -> None:
+        super()._connect(plan)
         self._statistics_checked = False
         params = [self._plan.slots[index].param for index in self._preconditioned()]
         devices = {param.device for param in params}
@@ -120,12 +119,10 @@ class CurvatureOptimizer(AttachedOptimizer):
             return control.unscale
         if self.grad_scaler is not None:
             return 1 / self.grad_scaler.scale(self.grad_norm.new_ones(()))
-        if getattr(self, "found_inf", None) is not None:
-            raise RuntimeError(
-                f"{type(self).__name__} needs the loss scale, which GradScaler keeps to itself "
-                "after unscale_(). Pass grad_scaler=scaler, or set optimizer.grad_scaler"
-            )
         return None
+
+    def _meet_scaler(self, scaler: torch.amp.GradScaler) -> None:
+        self.grad_scaler = scaler
 
     # The periodic work
 
@@ -172,8 +169,9 @@ class CurvatureOptimizer(AttachedOptimizer):
         product = self._product
         _commit(due, solved_parts(factors), lambda: solve(factors, solver, sweeps, product))
 
-    def _prepare_for_tracing(self) -> None:
-        super()._prepare_for_tracing()
+    def _will_compile(self, rule: Rule | None) -> None:
+        super()._will_compile(rule)
+        self._gather()
         self._check_statistics()
 
     def _check_statistics(self) -> None:

@@ -43,7 +43,9 @@ class Recorder:
             factor.shape == shape for factor, shape in zip(factors, self.shapes, strict=False)
         )
 
-    def tap(self, geometry: Geometry, inputs: Tensor, output: Tensor) -> Tensor:
+    def tap(
+        self, geometry: Geometry, inputs: Tensor, mask: Tensor | None, output: Tensor
+    ) -> Tensor:
         """`output`, set to stage the sums when its gradient arrives."""
         due = self.clock.due(self.period)
         if due is False:
@@ -52,18 +54,33 @@ class Recorder:
             self.placeholders = self._new_placeholders()
         inputs = inputs.detach().to(output.dtype)  # as the layer saw them under autocast
         gate = None if due is True or self.transient else due.to(output.device)
-        return _Tap.apply(output, inputs, gate, self, geometry, *self.placeholders)
+        return _Tap.apply(
+            output,
+            inputs,
+            None if mask is None else mask.detach(),
+            gate,
+            self,
+            geometry,
+            *self.placeholders,
+        )
 
-    def measure(self, geometry: Geometry, inputs: Tensor, grad: Tensor) -> list[Tensor]:
+    def measure(
+        self, geometry: Geometry, inputs: Tensor, mask: Tensor | None, grad: Tensor
+    ) -> list[Tensor]:
         a = geometry.input_columns(inputs.to(self.dtype))
         d = geometry.output_columns(grad.to(self.dtype))
         if self.shapes[0][-1] > geometry.inputs:
             a = torch.cat([a, torch.ones_like(a[:, :1])], dim=1)
         positions = geometry.positions(grad)
+        samples = d.new_full((1,), d.shape[2] // positions)
+        if mask is not None:
+            taken = mask.reshape(1, 1, -1) != 0
+            a, d = torch.where(taken, a, 0.0), torch.where(taken, d, 0.0)
+            samples = taken.to(self.dtype).sum().reshape(1)
         return [
             self._second_moment(a, self.shapes[0]) / (positions * positions),
             self._second_moment(d, self.shapes[1]) * positions,
-            d.new_full((1,), d.shape[2] // positions),
+            samples,
         ]
 
     def _second_moment(self, columns: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -104,6 +121,7 @@ class _Tap(torch.autograd.Function):
     def forward(
         output: Tensor,
         inputs: Tensor,
+        mask: Tensor | None,
         gate: Tensor | None,
         recorder: Recorder,
         geometry: Geometry,
@@ -115,14 +133,16 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1], inputs[2])
-        ctx.recorder, ctx.geometry = inputs[3], inputs[4]
+        ctx.save_for_backward(inputs[1], inputs[2], inputs[3])
+        ctx.recorder, ctx.geometry = inputs[4], inputs[5]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gate = ctx.saved_tensors
+        inputs, mask, gate = ctx.saved_tensors
         recorder, geometry, plain = ctx.recorder, ctx.geometry, grad.detach()
         due: Due = True if gate is None else gate
         with without_autocast(recorder.device):
-            sums = select(due, lambda: recorder.measure(geometry, inputs, plain), recorder.zeros)
-        return grad, None, None, None, None, sums[0], sums[1], sums[2]
+            sums = select(
+                due, lambda: recorder.measure(geometry, inputs, mask, plain), recorder.zeros
+            )
+        return grad, None, None, None, None, None, sums[0], sums[1], sums[2]

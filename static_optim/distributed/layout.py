@@ -66,9 +66,18 @@ def is_dtensor(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
 
 
-def is_flat_shard(param: Tensor) -> bool:
-    """Whether the first FSDP holds it. Its shards are ordinary tensors that tell no layout."""
+def is_flat_parameter(param: Tensor) -> bool:
+    """Whether the first FSDP holds it."""
     return getattr(param, "_fsdp_flattened", False)
+
+
+def hidden_sharder(param: Tensor) -> str | None:
+    """The library, if any, that has cut it into ordinary tensors, which tell no layout."""
+    if is_flat_parameter(param):
+        return "FullyShardedDataParallel"
+    if getattr(param, "_is_sharded", False):
+        return "XlaFullyShardedDataParallel"
+    return "DeepSpeed" if hasattr(param, "ds_id") else None
 
 
 def local(tensor: Any) -> Tensor:

@@ -7,17 +7,18 @@ from static_optim.algorithms.muon import descend, momentum_direction, orthogonal
 from static_optim.distributed.collectives import as_row, assemble, exchange, from_row
 from static_optim.distributed.layout import Layout
 from static_optim.distributed.runners import Sharding, ShardRunner
-from static_optim.engine.slots import Control, Gradients, Slot, Tensors, Update
-from static_optim.engine.update import PARAM, advance, commit, stored
-from static_optim.hyperparameters import Hyperparameters
-from static_optim.precision import compute_dtype
+from static_optim.engine.slots import Control, Gradients, Slot
+from static_optim.engine.update import advance, commit, stored
+from static_optim.rules.algorithm import Hyperparameters, Tensors, Update
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM
 
 _DIRECTION = "direction"  # passes between the halves of the rule as if it were state
 
 
 def holds_whole_matrices(slot: Slot, layout: Layout) -> bool:
     """Whether a stack of matrices is cut only between them, as experts are."""
-    return bool(slot.mirror.constants["stacked"]) and max(layout.dims) < len(layout.shape) - 2
+    return slot.mirror.constants["stacked"] is True and max(layout.dims) < len(layout.shape) - 2
 
 
 class MuonRunner(ShardRunner):

@@ -12,13 +12,13 @@ from static_optim.distributed.collectives import sum_over_ranks
 from static_optim.distributed.layout import Axis, is_dtensor, layout_of, local, mesh_axis
 from static_optim.distributed.routes import Router, RunnerType, kernel_of, local_slot
 from static_optim.distributed.runners import Sharding
-from static_optim.engine.dispatch import Batch, Path, eager_batches, is_ordinary, traced_batches
+from static_optim.engine.dispatch import Batch, Path, eager_batches, traced_batches
+from static_optim.engine.memory import is_ordinary
 from static_optim.engine.plain import total
-from static_optim.engine.plan import Plan
-from static_optim.engine.slots import Control, Gradients, Rule, Slot, Tensors, Update, share
-from static_optim.groups import ParamGroup
-from static_optim.hyperparameters import Hyperparameters
+from static_optim.engine.slots import Control, Gradients, Slot, share
 from static_optim.options import Backend
+from static_optim.rules.algorithm import Hyperparameters, Rule, Tensors, Update
+from static_optim.runtime.plan import Plan, compiled_name
 
 
 class Team(NamedTuple):
@@ -32,11 +32,9 @@ class Team(NamedTuple):
 class ShardedPlan(Plan):
     """Its slots hold the DTensors. Its runners and its gradients hold this rank's parts."""
 
-    def __init__(
-        self, groups: list[ParamGroup], slots: list[Slot], frozen: list[Tensor], backend: Backend
-    ) -> None:
-        super().__init__(groups, slots, frozen, backend)
-        self._local_slots = [local_slot(slot) for slot in slots]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._local_slots = [local_slot(slot) for slot in self.slots]
         self._parts = [slot.param for slot in self._local_slots]
         self._dtensors: list[Any] = [param for param in self.params if is_dtensor(param)]
         self._placements = [getattr(param, "placements", None) for param in self.params]
@@ -99,14 +97,15 @@ class ShardedPlan(Plan):
         if _is_traced():
             # Taken apart in the graph, so that a compiler sees the writes to the DTensors.
             slots = [local_slot(slot) for slot in self.slots]
-            name = torch_private.call_while_tracing(self._token, "_traced_teams", rule)
-            return _batches(getattr(self, name), slots, rule)
+            if not is_dynamo_compiling():
+                self.prepare_to_compile(rule)
+            return _batches(getattr(self, compiled_name(rule)), slots, rule)
         if rule not in self._eager:
             self._eager[rule] = _batches(self._teams(rule, self.backend), self._local_slots, rule)
         return self._eager[rule]
 
-    def _traced_teams(self, rule: Rule | None) -> str:
-        return self._attribute(f"_teams_{id(rule)}", lambda: self._teams(rule, None))
+    def _for_compiler(self, rule: Rule | None) -> list[Team]:
+        return self._teams(rule, None)
 
     def _teams(self, rule: Rule | None, backend: Backend | None) -> list[Team]:
         """In one order on every rank, as far as they communicate. The largest tensors go first."""
@@ -114,10 +113,12 @@ class ShardedPlan(Plan):
         teams: dict[Any, Team] = {}
         for index in sorted(range(len(self.slots)), key=lambda i: -self.params[i].numel()):
             route = router.route(self.slots[index])
-            team = teams.setdefault((route.runner, route.key), Team(route.runner, [], []))
+            team = teams.setdefault(
+                (self.slots[index].turn, route.runner, route.key), Team(route.runner, [], [])
+            )
             team.indices.append(index)
             team.shardings.append(route.sharding)
-        return list(teams.values())
+        return [teams[key] for key in sorted(teams, key=lambda key: key[0])]
 
     def paths(self) -> list[Path]:
         router = Router(None, self.backend)

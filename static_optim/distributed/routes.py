@@ -9,13 +9,15 @@ from static_optim.distributed.layout import layout_of, local
 from static_optim.distributed.runners import GatheringRunner, KernelSums, Sharding, SummingRunner
 from static_optim.distributed.stages import split
 from static_optim.engine.dispatch import Choice, Path, choose
+from static_optim.engine.memory import is_dense
 from static_optim.engine.plain import PlainRunner
 from static_optim.engine.program import count_sums
-from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
-from static_optim.engine.update import PARAM, stored
+from static_optim.engine.slots import Runner, Slot, Unsupported
+from static_optim.engine.update import stored
 from static_optim.options import Backend
-from static_optim.precision import compute_dtype
-from static_optim.state import is_dense
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM
 
 RunnerType = Callable[[list[Slot], Rule | None, list[Sharding]], Runner]
 

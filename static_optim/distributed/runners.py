@@ -10,9 +10,11 @@ from static_optim.distributed.collectives import gather, sum_over_ranks
 from static_optim.distributed.layout import Layout
 from static_optim.distributed.stages import Stage, first_values
 from static_optim.engine.plain import PlainRunner
-from static_optim.engine.slots import Control, Gradients, Rule, Slot
-from static_optim.engine.update import PARAM, commit, stored
-from static_optim.precision import compute_dtype
+from static_optim.engine.slots import Control, Gradients, Slot
+from static_optim.engine.update import commit, stored
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM
 
 
 @dataclass(eq=False)

@@ -14,10 +14,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from static_optim.distributed.layout import Layout
-from static_optim.engine.slots import Rule, Slot, Tensors, Unsupported
-from static_optim.engine.update import PARAM, advance, stored
+from static_optim.engine.slots import Slot, Unsupported
+from static_optim.engine.update import advance, stored
 from static_optim.hyperparameters import Mirror, arrange
-from static_optim.precision import compute_dtype
+from static_optim.rules.algorithm import Rule, Tensors
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM
 
 aten = torch.ops.aten
 _SUM = aten.sum.dim_IntList

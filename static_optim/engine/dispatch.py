@@ -2,18 +2,21 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from static_optim import torch_private
+from static_optim.engine.memory import is_ordinary
 from static_optim.engine.plain import PlainRunner
 from static_optim.engine.sliced import SlicedRunner
-from static_optim.engine.slots import Rule, Runner, Slot, Unsupported
+from static_optim.engine.slots import Runner, Slot, Unsupported
 from static_optim.options import Backend
+from static_optim.rules.algorithm import Rule
 
 
 class Path(NamedTuple):
@@ -43,14 +46,14 @@ def traced_batches(slots: list[Slot], rule: Rule | None) -> list[Batch]:
 
 
 def eager_batches(slots: list[Slot], rule: Rule | None, backend: Backend) -> list[Batch]:
-    members: dict[Choice, list[int]] = {}
-    for index, slot in enumerate(slots):
-        members.setdefault(choose(slot, rule, backend)[0], []).append(index)
+    members: dict[tuple[int, Choice], list[int]] = {}
+    for index, slot in sorted(enumerate(slots), key=lambda pair: pair[1].turn):
+        members.setdefault((slot.turn, choose(slot, rule, backend)[0]), []).append(index)
     return [
         Batch(
             choice.runner([slots[i] for i in indices], rule), indices if len(members) > 1 else None
         )
-        for choice, indices in members.items()
+        for (_, choice), indices in members.items()
     ]
 
 
@@ -76,19 +79,34 @@ def _choose_kernel(slot: Slot, rule: Rule | None, backend: Backend) -> tuple[Cho
         raise Unsupported(f"it is a {type(slot.param).__name__}")
     if importlib.util.find_spec("triton") is None:
         raise Unsupported("triton is not installed")
+    from static_optim_backends import readiness
+
+    if obstacle := readiness.obstacle(slot.param.device):
+        if backend == "auto":
+            torch_private.warn_once(
+                f"static_optim cannot use its CUDA kernels: {obstacle}. Results are the same "
+                "without them, but steps take longer."
+            )
+        raise Unsupported(obstacle)
     from static_optim_backends import cuda
 
     return cuda.choose(slot, rule)
 
 
-def place(slots: list[Slot], counters: list[Tensor]) -> None:
-    """Tell a platform that spreads tensors over devices where new ones belong."""
-    if _on_xla(slots):
+def place(param: Tensor | None, tensors: Iterable[Tensor]) -> None:
+    """Tell a platform that spreads tensors over devices that these belong with `param`, if any."""
+    if is_spmd(tensors := list(tensors)):
         from static_optim_backends import xla
 
-        xla.replicate([*counters, *{slot.mirror.vector for slot in slots}])
-        for slot in slots:
-            xla.shard_like(slot.param, slot.state.values())
+        xla.replicate(tensors) if param is None else xla.shard_like(param, tensors)
+
+
+def is_spmd(tensors: Sequence[Tensor]) -> bool:
+    if not (tensors and tensors[0].is_xla):
+        return False
+    from static_optim_backends import xla
+
+    return xla.is_spmd()
 
 
 def step_context(slots: list[Slot]) -> AbstractContextManager[Any]:
@@ -97,14 +115,10 @@ def step_context(slots: list[Slot]) -> AbstractContextManager[Any]:
         return nullcontext()
     from static_optim_backends import xla
 
-    place(slots, [])  # parameters may have been sharded since
+    for slot in slots:  # parameters may have been sharded since
+        place(slot.param, slot.state.values())
     return xla.Float32Products()
 
 
 def _on_xla(slots: list[Slot]) -> bool:
     return bool(slots) and slots[0].param.device.type == "xla"
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor is simply memory at an address."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.device.type in ("cpu", "cuda")

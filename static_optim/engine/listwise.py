@@ -4,6 +4,7 @@ Dynamo then traces each operator once for a whole group rather than once for eac
 per-tensor scalars become one short vector, and Inductor merges the tensors into a few kernels.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from operator import getitem
@@ -12,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from static_optim.engine.dispatch import Batch, is_ordinary
+from static_optim.engine.dispatch import Batch
+from static_optim.engine.memory import is_ordinary
 from static_optim.engine.plain import PlainRunner
 from static_optim.engine.program import SUM, Input, Program, dtype_of, kwargs_on, trace
-from static_optim.engine.slots import Control, Gradients, Rule, Slot, Unsupported
-from static_optim.engine.update import PARAM, write
-from static_optim.precision import compute_dtype
-from static_optim.state import STEP
+from static_optim.engine.slots import Control, Gradients, Slot, Unsupported
+from static_optim.engine.update import write
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM, STEP
 
 # The operators that Inductor merges across a list. Any other is applied tensor by tensor.
 _FOREACH = {
@@ -31,7 +34,7 @@ def compiled_batches(slots: list[Slot], rule: Rule | None) -> list[Batch]:
     """A list for each set of slots that can share one, and the rule as written for the rest."""
     alike: dict[Hashable, list[int]] = {}
     for index, slot in enumerate(slots):
-        if is_ordinary(slot.param):
+        if is_ordinary(slot.param) and slot.turn == 0:
             with suppress(Unsupported):
                 program = trace(slot, rule or slot.rule, counts=rule is None)
                 alike.setdefault((program.identity, slot.mirror), []).append(index)
@@ -51,7 +54,8 @@ class ListwiseRunner(PlainRunner):
         program = trace(slots[0], rule or slots[0].rule, counts=rule is None)
         self.dtype = compute_dtype(slots[0].param.dtype)
         self.inputs = [tuple(source) for node, source in program.inputs.items() if node.users]
-        self.outputs = [name for name in program.outputs if name != STEP]
+        self.outputs = [name for name in program.outputs if name != _plain_count(program)]
+        self.counts = _plain_count(program) is not None
         self.function = _over_lists(program, self.dtype, slots[0].param.device)
 
     def run(self, gradients: Gradients, control: Control) -> None:
@@ -63,7 +67,7 @@ class ListwiseRunner(PlainRunner):
         operands = [self._operand(kind, key, slots, grads, control) for kind, key in self.inputs]
         for position, values in enumerate(self.function(len(slots), *operands)):
             _write_each(_stored(slots, self.outputs[position]), values, control)
-        if self.rule is None:  # Reading no temporary, this is launched after the long kernels.
+        if self.counts:  # Reading no temporary, this is launched after the long kernels.
             steps = _stored(slots, STEP)
             _write_each(steps, torch._foreach_add(steps, 1), control)
 
@@ -85,6 +89,14 @@ class ListwiseRunner(PlainRunner):
         return torch.tensor(numels, dtype=self.dtype, device=mirror.vector.device)
 
 
+def _plain_count(program: Program) -> str | None:
+    """The name of the step count, if the program only adds 1 to it."""
+    count = program.outputs.get(STEP)
+    if count is None or count.target is not torch.ops.aten.add.Tensor or count.args[1] != 1:
+        return None
+    return STEP if program.inputs.get(count.all_input_nodes[0]) == ("scalar", STEP) else None
+
+
 def _stored(slots: list[Slot], name: str) -> list[Tensor]:
     return [slot.param if name == PARAM else slot.state[name] for slot in slots]
 
@@ -92,9 +104,10 @@ def _stored(slots: list[Slot], name: str) -> list[Tensor]:
 def _write_each(targets: list[Tensor], values: Sequence[Tensor], control: Control) -> None:
     """After a foreach copy, Inductor would take a second pass over memory."""
     for index, target in enumerate(targets):
-        write(target, values[index], control)
+        write(target, values[index] if target.ndim else values[index].reshape(()), control)
 
 
+@functools.lru_cache(maxsize=256)  # a new function would fail Dynamo's guards
 def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
     """The program as a function of the number of tensors and of `ListwiseRunner`'s operands."""
     graph = fx.Graph()
@@ -140,7 +153,13 @@ def _over_lists(program: Program, dtype: torch.dtype, device: torch.device) -> C
             return graph.call_function(_entries, (values[node], count))
         return as_list(node)
 
-    graph.output([output(name, node) for name, node in program.outputs.items() if name != STEP])
+    graph.output(
+        [
+            output(name, node)
+            for name, node in program.outputs.items()
+            if name != _plain_count(program)
+        ]
+    )
     return fx.GraphModule({}, graph).forward
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from static_optim.engine.slots import Control, Gradients, Rule, Slot
+from static_optim.engine.slots import Control, Gradients, Slot
 from static_optim.engine.update import advance, commit, stored
-from static_optim.precision import compute_dtype
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.precision import compute_dtype
 
 
 class PlainRunner:

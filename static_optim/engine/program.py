@@ -1,6 +1,7 @@
 """A rule as a graph of elementwise operators, per-tensor scalars and whole-tensor sums."""
 
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,15 +10,20 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from static_optim.engine.slots import Rule, Slot, Unsupported
-from static_optim.engine.update import PARAM, advance, stored
+from static_optim.engine.slots import Slot, Unsupported
+from static_optim.engine.update import advance, stored
 from static_optim.hyperparameters import arrange
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.state import PARAM
 
 aten = torch.ops.aten
 SUM = aten.sum.default
 
 # Elementwise in effect, but not tagged so by torch.
 _UNTAGGED = {"_to_copy", "alias", "detach", "full_like", "ones_like", "scalar_tensor", "zeros_like"}
+
+
+_tracing = threading.RLock()
 
 
 class Input(NamedTuple):
@@ -69,7 +75,8 @@ def trace(slot: Slot, rule: Rule, counts: bool) -> Program:
     shapes: list[tuple[int, ...] | None] = [None, tuple(slot.param.shape)]
     for shape in shapes:
         if shape not in by_shape:
-            by_shape[shape] = _attempt(slot, rule, counts, kinds, shape)
+            with _tracing:  # make_fx keeps global state
+                by_shape[shape] = _attempt(slot, rule, counts, kinds, shape)
         outcome, sees_shapes = by_shape[shape]
         if not sees_shapes:
             break

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from static_optim.engine.memory import is_dense, same_order
 from static_optim.engine.plain import PlainRunner
 from static_optim.engine.program import Input, Program, count_sums, dtype_of, kwargs_on, trace
-from static_optim.engine.slots import Control, Rule, Slot
-from static_optim.engine.update import PARAM, commit, stored, write
-from static_optim.precision import compute_dtype
-from static_optim.state import is_dense, same_order
+from static_optim.engine.slots import Control, Slot
+from static_optim.engine.update import commit, stored, write
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM
 
 SLICE = 2**17
 

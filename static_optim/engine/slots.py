@@ -7,11 +7,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from static_optim.engine.snapshot import AttachedGradients
-from static_optim.hyperparameters import Hyperparameters, Mirror
-
-Tensors = dict[str, Tensor]
-Update = tuple[Tensor, Tensors]  # the new parameter, and the state that changes
-Rule = Callable[[Tensor, Tensor, Tensors, Hyperparameters], Update]
+from static_optim.hyperparameters import Mirror
+from static_optim.rules.algorithm import Rule, Tensors
 
 
 @dataclass(eq=False)
@@ -25,6 +22,7 @@ class Slot:
     elementwise: tuple[str, ...]  # state that has the parameter's shape
     mirror: Mirror
     rule: Rule
+    turn: int = 0  # slots that share memory are updated one after another, as in torch
 
 
 class Gradients(NamedTuple):

@@ -65,15 +65,16 @@ class AttachedGradients(Sequence[Tensor | None]):
 def library() -> Future[Any]:
     """The compiled `snapshot.cpp`, or None if it cannot be built here."""
     builder = ThreadPoolExecutor(max_workers=1)
-    future = builder.submit(_load, torch_private.implementation_offset())
+    future = builder.submit(_load)
     builder.shutdown(wait=False)
     return future
 
 
-def _load(offset: int) -> ctypes.PyDLL | None:
+def _load() -> ctypes.PyDLL | None:
     try:
+        offset = torch_private.implementation_offset()
         reader = ctypes.PyDLL(str(_build()))
-    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
+    except Exception as error:
         logging.getLogger(__name__).warning(
             "static_optim could not build its C++ helper. Results are the same without it, but a "
             "step takes about 1 ms longer for each 1,000 tensors. %s",
@@ -99,11 +100,19 @@ def _build() -> Path:
     key = hashlib.sha256(repr((_SOURCE.read_text(), arguments, versions)).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "static_optim"
     target = cache / f"snapshot-{key[:16]}.so"
-    if not target.exists():
+    if not _is_whole(target):
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:  # other ranks are building it too
             built = Path(folder) / target.name
             command = [os.environ.get("CXX", "c++"), *arguments, "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, text=True)
+            code = built.read_bytes()
+            built.write_bytes(code + hashlib.sha256(code).digest())  # the loader ignores the end
             built.replace(target)
     return target
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a truncated library kills the process."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]

@@ -3,18 +3,16 @@
 import torch
 from torch import Tensor
 
-from static_optim.engine.slots import Control, Rule, Slot, Tensors
-from static_optim.hyperparameters import Hyperparameters
-from static_optim.precision import (
+from static_optim.engine.slots import Control, Slot
+from static_optim.rules.algorithm import Hyperparameters, Rule, Tensors
+from static_optim.rules.precision import (
     HALF_DTYPES,
     compute_dtype,
     dither_threshold,
     round_dithered,
     round_to_nearest,
 )
-from static_optim.state import RESIDUAL, STEP
-
-PARAM = "param"
+from static_optim.rules.state import PARAM, RESIDUAL, STEP
 
 
 def stored(slot: Slot) -> Tensors:
@@ -50,7 +48,7 @@ def advance(
     param, changed = rule(before[PARAM], grad, state, hp)
 
     after: Tensors = {}
-    for name, value in {**changed, PARAM: param, STEP: step}.items():
+    for name, value in {**changed, PARAM: param, STEP: changed.get(STEP, step)}.items():
         if name not in before:
             raise KeyError(f"the rule returned state {name!r}, which was not declared")
         if value is not before[name]:
@@ -67,7 +65,10 @@ def widen(tensors: Tensors) -> Tensors:
         for name, tensor in tensors.items()
     }
     if RESIDUAL in wide:
-        wide[PARAM] = wide[PARAM] + wide.pop(RESIDUAL)
+        weight, exact = wide[PARAM], wide[PARAM] + wide.pop(RESIDUAL)
+        # A residual too large to be this weight's own is left from one that has been overwritten.
+        nearest = round_to_nearest(exact, tensors[PARAM].dtype)
+        wide[PARAM] = torch.where(_is_as_near(weight, nearest, exact), exact, weight)
     return wide
 
 
@@ -77,20 +78,26 @@ def narrow(values: Tensors, tensors: Tensors, step: Tensor) -> Tensors:
     for name, value in values.items():
         dtype = tensors[name].dtype
         if name == PARAM and RESIDUAL in tensors:
-            exact = value.float()
-            value = round_to_nearest(exact, dtype)
-            narrowed[RESIDUAL] = (exact - value).to(tensors[RESIDUAL].dtype)
+            exact, weight = value.float(), tensors[PARAM].float()
+            nearest = round_to_nearest(exact, dtype)
+            value = torch.where(_is_as_near(weight, nearest, exact), weight, nearest)  # on a tie
+            residual = torch.where(exact == value, 0.0, exact - value)  # inf - inf is NaN
+            narrowed[RESIDUAL] = residual.to(tensors[RESIDUAL].dtype)
         elif name != PARAM and dtype == torch.bfloat16:
             value = round_dithered(value.float(), dither_threshold(step))
         narrowed[name] = value.to(dtype)
     return narrowed
 
 
+def _is_as_near(weight: Tensor, nearest: Tensor, exact: Tensor) -> Tensor:
+    return (exact - weight).abs() <= (exact - nearest).abs()
+
+
 def commit(slot: Slot, values: Tensors, control: Control) -> None:
     """Write new values into the slot, unless the step is skipped."""
     for name, value in values.items():
         target = slot.param if name == PARAM else slot.state[name]
-        write(target, value.reshape(1) if name in slot.scalars else value, control)
+        write(target, value.reshape(target.shape) if name in slot.scalars else value, control)
 
 
 def write(target: Tensor, value: Tensor, control: Control) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from static_optim.optimizer import Optimizer
-from static_optim.ranges import Range
+from static_optim.rules.ranges import Range
+from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.optimizer import Optimizer
 from static_optim.schedules.curves import ScalePerParam
 
 Function = Callable[[int], float]
@@ -22,6 +23,7 @@ class Scheduler(LRScheduler):
     Call `step()` after each optimizer step, outside any compiled function. It writes plain floats
     into `param_groups`, so it works with any optimizer. A group that no curve selects keeps its
     value, and so does one whose algorithm has no weight decay, such as Hybrid's Sinkhorn groups.
+    A value that Hybrid was given for one algorithm keeps its ratio to Hybrid's own.
 
     Args:
         optimizer: Its groups are selected by their "tags", a name or a list of names.
@@ -107,7 +109,7 @@ def _value(key: str, curve: Function, group: Mapping[str, Any], step: int) -> fl
         value *= group.get("adjust_learning_rate", 1.0)
     if not 0 <= value < math.inf:
         raise ValueError(f"the curve for {key} gives {value} at step {step}")
-    return value
+    return group.share_of(key, value) if isinstance(group, ParamGroup) else value
 
 
 def _check(key: str, schedule: Schedule, groups: list[dict[str, Any]]) -> None:

@@ -1,12 +1,14 @@
 """The Static* classes in whole runs on Cerebras's CPU backend."""
 
+import copy
+
 import cerebras.pytorch as cstorch
 import pytest
 import torch
 from cerebras.pytorch.optim import lr_scheduler, weight_decay_scheduler
 from torch import nn
 
-from static_optim_backends.cerebras import StaticAdamW, StaticHadron, StaticLamb
+from static_optim_backends.cerebras import StaticAdamW, StaticHadron, StaticHybrid, StaticLamb
 from tests.cerebras.support import (
     assert_same,
     batches,
@@ -139,3 +141,16 @@ def test_another_algorithms_checkpoint_is_refused():
     cstorch.save(StaticAdamW(model.parameters()).state_dict(), "adamw.mdl")
     with pytest.raises(ValueError, match="saved by AdamW, not Lamb"):
         StaticLamb(model.parameters()).load_state_dict(cstorch.load("adamw.mdl"))
+
+
+def test_hybrids_blocks_keep_their_ratios_under_its_schedulers(cpu_backend):
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4, bias=False))
+    groups = [{"params": list(model.parameters()), "weight_decay": 0.1}]
+    optimizer = StaticHybrid(groups, lr=0.25, muon={"lr": 1.0, "weight_decay": 0.01})
+    optimizer.attach(model)
+    cstorch.optim.lr_scheduler.ConstantLR(optimizer, 0.5).step()
+    cstorch.optim.weight_decay_scheduler.ConstantWD(optimizer, 0.2).step()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    sinkhorn, muon = optimizer.param_groups[:2]
+    values = sinkhorn["lr"], muon["lr"], muon["weight_decay"]
+    assert list(map(float, values)) == pytest.approx([0.5, 2.0, 0.02])

@@ -4,16 +4,19 @@ import importlib.util
 import runpy
 import sys
 import types
+import warnings
 from functools import partial
 from pathlib import Path
 
 import cerebras.pytorch as cstorch
 import pytest
+import torch
 import yaml
 
+import static_optim
 from static_optim_checks.cerebras import cirh, without_cluster
 from static_optim_checks.cerebras.isolation import isolated
-from tests.cerebras.support import FACTORIES, MATRICES_ONLY
+from tests.cerebras.support import FACTORIES, MATRICES_ONLY, in_own_process
 
 pytest.importorskip("cerebras.modelzoo")
 
@@ -143,3 +146,77 @@ def test_a_missing_argument_is_refused_by_name(data_dir):
         pytest.warns(match="Failed to validate"),
     ):
         validate_trainer_params(config_for(data_dir, "StaticSophiaG", block={}))
+
+
+def test_a_misspelt_argument_is_refused_by_name(data_dir):
+    with (
+        pytest.raises(ValueError, match=r"StaticLamb has no arguments \['wieght_decay'\]"),
+        pytest.warns(match="Failed to validate"),
+    ):
+        validate_trainer_params(config_for(data_dir, "StaticLamb", block={"wieght_decay": 0.1}))
+
+
+def test_another_optimizers_checkpoint_says_how_to_take_the_weights(data_dir, tmp_path):
+    isolated(partial(fit, config_for(data_dir, "AdamW", block={}), "--model_dir", tmp_path))
+    config = config_for(data_dir, "StaticLamb", block={})
+    resume = partial(fit, config, "--checkpoint_path", tmp_path / f"checkpoint_{STEPS // 2}.mdl")
+
+    def refusal():
+        with pytest.raises(Exception) as caught:
+            resume()
+        return f"{caught.value} {caught.value.__cause__}"
+
+    assert "load_checkpoint_states" in isolated(refusal)
+    only_weights = {"LoadCheckpointStates": {"load_checkpoint_states": "model"}}
+    config["trainer"]["init"]["callbacks"] = [only_weights]
+    assert len(isolated(resume)) == STEPS
+
+
+@pytest.mark.parametrize("layout", ["experimental", "optimized"])
+@pytest.mark.parametrize("name", ["StaticHybrid", "StaticHadron"])
+def test_the_experts_of_a_mixture_get_matrix_steps(name, layout, data_dir):
+    config = config_for(data_dir, name, *RUNS[name])
+    moe = dict(num_experts=3, top_k=2, moe_implementation=layout, load_balancing_loss_coef=0.01)
+    config["trainer"]["init"]["model"]["moe"] = moe
+
+    def train():
+        found = []
+
+        class Experts(callbacks.Callback):
+            def on_fit_end(self, trainer, loop):
+                optimizer = trainer.optimizer
+                rows = optimizer.routing() if name == "StaticHybrid" else optimizer.layers()
+                found.extend(tuple(row) for row in rows if "expert" in row[0])
+
+        with Experts(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            losses = fit(config)
+        return losses, found, [str(w.message) for w in caught if "plain SGD" in str(w.message)]
+
+    losses, experts, warned = isolated(train)
+    assert losses[-1] < losses[0] - 0.2 and experts
+    if name == "StaticHybrid":
+        reason = "matrix" if layout == "experimental" else "experts stored as (out, experts, in)"
+        assert {row[4] for row in experts if "weight" in row[0]} == {reason}
+    elif layout == "experimental":
+        assert all(preconditioned for _, preconditioned, _ in experts)
+    else:
+        assert len(warned) == 1 and "expert_weights" in warned[0]
+
+
+@in_own_process
+def test_an_expert_has_the_factors_of_a_linear_on_its_own_tokens():
+    from cerebras.modelzoo.layers.SparseMoEBlock import SparseActLinear
+
+    torch.manual_seed(0)
+    expert, linear = SparseActLinear(4, 3), torch.nn.Linear(4, 3)
+    linear.load_state_dict(expert.state_dict())
+    tokens, taken = torch.randn(2, 8, 4), torch.rand(2, 8) < 0.4
+    states = []
+    for layer, inputs in ((expert, (tokens, taken.float())), (linear, (tokens[taken],))):
+        optimizer = static_optim.KFAC(layer, stat_decay=0.5)
+        layer(*inputs).sin().sum().backward()
+        optimizer.step()
+        states.append(dict(optimizer.state[layer.weight]))
+    for key in ("input_factor", "output_factor", "momentum_buffer"):
+        torch.testing.assert_close(*(state[key] for state in states), rtol=1e-3, atol=1e-4)

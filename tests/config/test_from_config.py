@@ -334,10 +334,14 @@ def test_an_adjustment_that_scales_nothing_is_an_error():
     ("config", "message", "lr"),
     [
         ({"Adam": {"lr": 0.3, "correct_bias": False}}, "Adam.correct_bias: ignored", 0.3),
-        ({"optimizer": "AdamW"}, "have no lr", 0.1),
+        ({"optimizer": "AdamW"}, "have no lr", 1e-3),
         (sgd(adjust_learning_rate={"embedding": 2}), "no lr scheduler to scale", 0.1),
         ({"optimizer": {"Rprop": {"lr": 0.3}}, "schedulers": CONSTANT}, "ConstantLR: ignored", 0.3),
-        ({"optimizer": {"Hybrid": {"muon": {"lr": 1}}}, "schedulers": CONSTANT}, "muon.lr", 0.5),
+        (
+            {"optimizer": {"Hybrid": {"sinkhorn": {"lr": 2e-3}}}, "schedulers": CONSTANT},
+            "sinkhorn.lr",
+            1.0,
+        ),
         (sgd() | {"x-optimizer": {"N": 1, "n": 2}}, "x-optimizer: not a key of ModelZoo's", 0.1),
     ],
 )
@@ -352,3 +356,24 @@ def test_a_dict_needs_neither_yaml_nor_cerebras():
         "static_optim.from_config({'AdamW': {'lr': 0.1}}, torch.nn.Linear(2, 2))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_muon_block_decays_at_the_adjusted_rate():
+    layer = nn.Linear(100, 4, bias=False)
+    optimizer, _ = from_config({"Muon": {"lr": 0.1, "weight_decay": 0.5}}, layer)
+    expected, layer.weight.grad = layer.weight * (1 - 0.1 * 0.2 * 10 * 0.5), torch.zeros(4, 100)
+    optimizer.step()
+    torch.testing.assert_close(layer.weight, expected)
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_hybrids_blocks_keep_their_rates_and_decays(scheduled):
+    block = {"lr": 0.25, "muon": {"lr": 1.0, "weight_decay": 0.01}, "adamw": {"lr": 0.125}}
+    schedulers = [{"ConstantLR": {"learning_rate": 0.5}}, {"ConstantWD": {"val": 0.2}}]
+    config = {"optimizer": {"Hybrid": block}, "schedulers": schedulers if scheduled else []}
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4))
+    groups = [group for group in from_config(config, model)[0].param_groups if group["params"]]
+    settings = {group["algorithm"]: (group["lr"], group["weight_decay"]) for group in groups}
+    factor = 1 + scheduled
+    assert settings["muon"] == pytest.approx((factor * 1.0, factor * 0.01))
+    assert (settings["sinkhorn"][0], settings["adamw"][0]) == (factor * 0.25, factor * 0.125)

@@ -52,7 +52,7 @@ def test_every_operator_matches_torch():
         step()
         runs.append(snapshot(optimizer))
     torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-5)
-    nodes = trace(optimizer._plan.slots[0], Evaluate.rule, True).nodes
+    nodes = trace(optimizer._gather()[0].slots[0], Evaluate.rule, True).nodes
     used = {node.target.overloadpacket.__name__ for node in nodes if node.op == "call_function"}
     assert OPERATORS.keys() - used <= {"alias", "detach", "square"}  # tracing rewrites these
 
@@ -129,7 +129,7 @@ def test_each_group_gets_its_own_settings():
 
 
 def test_lambs_second_pass_reads_the_new_moments_and_not_the_gradient():
-    program = trace(Lamb(parameters())._plan.slots[0], Lamb.rule, True)
+    program = trace(Lamb(parameters())._gather()[0].slots[0], Lamb.rule, True)
     first, second = phases.split(program)
     assert (set(first.stores), set(second.stores)) == ({"exp_avg", "exp_avg_sq"}, {"param"})
     assert "grad" not in {

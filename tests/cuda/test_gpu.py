@@ -112,14 +112,20 @@ def test_a_compiled_step_with_cuda_graphs_follows_a_schedule():
     torch.testing.assert_close(*runs)
 
 
-def test_a_scheduled_hessian_update_waits_for_backward_and_is_waited_for():
+@pytest.mark.parametrize("under_lightning", [False, True])
+def test_a_scheduled_hessian_update_waits_for_backward_and_is_waited_for(under_lightning):
     (param,) = params = parameters([(2048, 2048)])
     optimizer = SophiaG(params, bs=1, betas=(0.9, 0.5))
     param.grad = torch.zeros_like(param)
     optimizer.update_hessian()  # compiles the kernel
     keep_the_gpu_busy()
     param.grad.fill_(2)
-    optimizer.schedule_hessian_update()
+    caller = optimizer
+    if under_lightning:
+        caller = pytest.importorskip("lightning.pytorch.core.optimizer").LightningOptimizer(
+            optimizer
+        )
+    caller.schedule_hessian_update()
     optimizer.zero_grad()
     torch.full_like(param, torch.nan)  # would take the gradient's memory, had it been freed
     assert (optimizer.state[param]["hessian"] == 2).all()

@@ -124,3 +124,11 @@ def test_a_model_without_supported_layers_is_refused(algorithm):
 def test_bad_settings_are_named(algorithm, name, value):
     with pytest.raises(ValueError, match=name):
         algorithm(network(), **{name: value})
+
+
+@both
+def test_many_weights_left_to_plain_sgd_are_named_once(algorithm):
+    model = nn.ModuleDict(dict(router=nn.Linear(4, 2), moe=nn.ParameterList([torch.ones(2, 4, 4)])))
+    with pytest.warns(UserWarning, match=r"76% of the weights plain SGD.*: moe\.0\.") as caught:
+        algorithm(model).attach(model)
+    assert len(caught) == 1

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from static_optim import KFAC, Hadron
+from static_optim import Hadron
 from tests.curvature.common import (
     FACTORS,
     assert_identical,
@@ -98,7 +98,7 @@ def scaled_step(model, optimizer, scaler, inputs, unscale):
 def test_the_loss_scale_and_overflows_leave_no_trace(algorithm, unscale):
     model = network(torch.float32)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=1)
-    optimizer = algorithm(model, grad_scaler=scaler if unscale else None, **SETTINGS)
+    optimizer = algorithm(model, **SETTINGS)
     for step in range(5):
         if step in (0, 2, 3):
             before = snapshot(optimizer)
@@ -109,15 +109,6 @@ def test_the_loss_scale_and_overflows_leave_no_trace(algorithm, unscale):
     assert_identical(
         snapshot(optimizer), snapshot(plain_run(algorithm, 5, torch.float32, **SETTINGS))
     )
-
-
-def test_unscaling_without_telling_the_optimizer_is_refused():
-    model = network(torch.float32)
-    optimizer = KFAC(model)
-    before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match="grad_scaler=scaler"):
-        scaled_step(model, optimizer, torch.amp.GradScaler("cpu"), batch(0, torch.float32), True)
-    assert_identical(snapshot(optimizer), before)
 
 
 @both

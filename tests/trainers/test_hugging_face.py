@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from static_optim import Hybrid
+from static_optim_checks import exported_optimizers
 
 transformers = pytest.importorskip("transformers")
 
@@ -89,3 +90,20 @@ def test_hybrid_updates_conv1d_as_it_would_a_linear():
 def test_hybrid_refuses_settings_that_would_misread_conv1d(muon):
     with pytest.raises(ValueError, match=r"c_attn.weight.*stored as \(in, out\)"):
         Hybrid(tiny_gpt2(), muon=muon)
+
+
+@pytest.mark.parametrize("name", exported_optimizers())
+def test_the_trainer_can_build_any_optimizer(name, dataset):
+    model, factory = tiny_gpt2(), exported_optimizers()[name]
+    settings = {"lr": 0.01, **factory.keywords}
+    if hasattr(factory.func, "attach"):
+        settings["model"] = model
+    elif name in ("Muon", "Sinkhorn"):
+        settings["params"] = [param for param in model.parameters() if param.ndim == 2]
+    arguments = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, report_to="none")
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=dataset, optimizer_cls_and_kwargs=(factory.func, settings)
+    )
+    trainer.train()
+    assert trainer.optimizer.optimizer.global_step == 2
+    assert not torch.equal(model.lm_head.weight, tiny_gpt2().lm_head.weight)

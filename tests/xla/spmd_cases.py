@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch_xla
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
 
+from static_optim.runtime import allocation
 from static_optim_checks.subject import Training
 from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
 
@@ -98,3 +100,21 @@ def test_a_checkpoint_of_one_device_resumes_sharded(shard_first):
     assert_state_is_sharded(sharded)
     assert_matches_eager(sharded)
     assert torch.equal(sharded.optimizer.global_step.cpu(), torch.tensor([5]))
+
+
+def test_an_optimizer_built_before_sharding_holds_one_whole_state_at_a_time(monkeypatch):
+    made, whole, allocate = [], [], allocation.allocate
+
+    def counting(spec, param, value):
+        whole.append(sum(not torch_xla._XLAC._get_xla_sharding_spec(tensor) for tensor in made))
+        made.append(allocate(spec, param, value))
+        return made[-1]
+
+    monkeypatch.setattr(allocation, "allocate", counting)
+    training = Training(subject_of("AdamW", steps=3), "xla")
+    assert not made
+    shard(training.model)
+    train(training, range(3))
+    assert len(made) == 6 and max(whole) <= 2  # the rest of the same parameter's
+    assert_state_is_sharded(training)
+    assert_matches_eager(training)

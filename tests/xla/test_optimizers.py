@@ -158,3 +158,27 @@ def test_small_updates_to_half_precision_weights_do_not_round_away(dtype):
             optimizer.step()
             torch_xla.sync()
     assert param.cpu().float().mean().item() == pytest.approx(0.9, abs=0.01)
+
+
+def test_the_shards_of_xlas_own_fsdp_are_refused_where_a_norm_is_needed():
+    from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+    model = XlaFullyShardedDataParallel(
+        torch.nn.Linear(4, 4).to("xla"),
+        sharding_world_size=2,
+        sharding_rank=0,
+        sharding_groups=[[0, 1]],
+    )
+    assert static_optim.AdamW(model.parameters()).paths()
+    for name, options in (("Lamb", {}), ("AdamW", dict(max_grad_norm=1.0))):
+        with pytest.raises(ValueError, match="shards of XlaFullyShardedDataParallel"):
+            getattr(static_optim, name)(model.parameters(), **options)
+
+
+def test_a_state_dict_from_before_training_stays_as_it_was():
+    training = Training(subject_of("AdamW", steps=2), "xla")
+    initial = training.optimizer.state_dict()
+    train(training, range(2))
+    assert not initial["state"][0]["exp_avg"].cpu().any()
+    training.optimizer.load_state_dict(initial)
+    assert training.optimizer.global_step.cpu() == 0

@@ -8,12 +8,13 @@ import cerebras.pytorch as cstorch
 import torch
 from torch import Tensor
 
-from static_optim import Optimizer, checkpoint
-from static_optim.engine.binding import Member
-from static_optim.engine.plan import Plan
+from static_optim import Optimizer
 from static_optim.engine.slots import Control, Gradients
+from static_optim.runtime import checkpoint
+from static_optim.runtime.members import Member
+from static_optim.runtime.plan import Plan
+from static_optim.runtime.reading import AnotherAlgorithm
 from static_optim_backends.cerebras import private
-from static_optim_backends.cerebras.groups import as_cerebras_group
 
 
 class Adapter(Optimizer):
@@ -22,22 +23,37 @@ class Adapter(Optimizer):
     It is not one of Cerebras's optimizers itself, or ModelZoo would offer it as one.
     """
 
-    def preinitialize(self) -> None:
-        self._groups[:] = map(as_cerebras_group, self._groups)
-        super().preinitialize()
+    def _may_defer(self, params: list[Tensor]) -> bool:
+        return False  # the tracer must find all state before a run
 
-    def _follow_parameters(self) -> tuple[list[Member], list[Tensor]]:
+    def _place_counters(self) -> None:
         with _keeping_data():
-            members, frozen = super()._follow_parameters()
+            super()._place_counters()
             for name in checkpoint.COUNTERS:
                 setattr(self, name, _carried(getattr(self, name)))
-            for member in members:
-                state = self.state[member.param]
+
+    def _provide(self, stateful: list[Member], idle: list[Tensor], moves: bool = True) -> None:
+        with _keeping_data():
+            super()._provide(stateful, idle, moves)
+            for member in stateful:
+                state = self._state[member.param]
                 for name, spec in member.specs.items():
                     state[name] = _carried(state[name])
                     # Sparsity masks whatever has the parameter's shape, unless it is so marked.
                     state[name].requires_dense = spec.shape is not None
-        return members, frozen
+
+    def _copy(self, loaded: checkpoint.Checkpoint, groups: list[Any]) -> None:
+        for group in groups:  # saved values are the groups' own; `_admit` follows
+            group.proportions = {}
+        with _keeping_data():
+            super()._copy(loaded, groups)
+
+    def _refusal(self, error: ValueError) -> str:
+        advice = (
+            ". To take only the weights in ModelZoo, give the Trainer the callback "
+            "LoadCheckpointStates: {load_checkpoint_states: model}"
+        )
+        return super()._refusal(error) + (advice if isinstance(error, AnotherAlgorithm) else "")
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -61,7 +77,7 @@ class Adapter(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
-            self._wait()
+            self._side_stream.join()
         private.zero_grad_with_hooks(self, set_to_none)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from static_optim import Optimizer
 from static_optim_backends.cerebras.adapter import Adapter
+from static_optim_backends.cerebras.groups import for_cerebras_backend
 from static_optim_backends.cerebras.signatures import DTYPES, yaml_signature
 
 Algorithm = TypeVar("Algorithm", bound=type[Optimizer])
@@ -38,6 +39,7 @@ def for_cerebras(algorithm: Algorithm) -> Algorithm:
     namespace = {
         "__init__": initialize,
         "__signature__": inspect.signature(algorithm),
+        "_group_type": for_cerebras_backend(algorithm._group_type),
         "__doc__": algorithm.__doc__,
         "__module__": __package__,
     }

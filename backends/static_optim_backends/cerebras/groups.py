@@ -1,18 +1,14 @@
 """Parameter groups under Cerebras's backend, which rewrites them and has no device vector."""
 
-import functools
-from collections.abc import Iterable
 from typing import Any
 
 import cerebras.pytorch as cstorch
 import torch
 from torch import Tensor
 
-from static_optim import Optimizer
-from static_optim.groups import ParamGroup
 from static_optim.hyperparameters import Mirror
-from static_optim.ranges import Range, Ranges
-from static_optim.watched import Staleness
+from static_optim.rules.ranges import Range, Ranges
+from static_optim.runtime.groups import ParamGroup
 
 
 class CerebrasGroup(ParamGroup):
@@ -32,30 +28,19 @@ class CerebrasGroup(ParamGroup):
         popped, self._popped = self._popped, None
         if popped is not None and popped[0] == key and _is_cast(value, popped[1]):
             ParamGroup.__setitem__(self, *popped)
+        elif popped is None and isinstance(value, Tensor):  # as its schedulers write
+            super().__setitem__(key, self.share_of(key, value))
         else:
             super().__setitem__(key, value)
 
-    def bind(
-        self, algorithm: type[Optimizer], setting_names: Iterable[str], staleness: Staleness
-    ) -> None:
-        device = cstorch.current_torch_device()
-        if cstorch.use_cs() and (algorithm is not self.algorithm or device not in self.mirrors):
-            # The base class keeps the mirror that it finds.
-            self.algorithm = algorithm
-            self.mirrors = {device: _GraphSettings(algorithm.ranges, device)}
-        super().bind(algorithm, setting_names, staleness)
+    def new_mirror(self, ranges: Ranges, device: torch.device) -> Mirror:
+        on_wafer = cstorch.use_cs() and device == cstorch.current_torch_device()
+        return _GraphSettings(ranges, device) if on_wafer else super().new_mirror(ranges, device)
 
 
-def as_cerebras_group(group: dict[str, Any]) -> CerebrasGroup:
-    if isinstance(group, CerebrasGroup):
-        return group
-    return (_combined(type(group)) if isinstance(group, ParamGroup) else CerebrasGroup)(group)
-
-
-@functools.cache
-def _combined(kind: type[ParamGroup]) -> type[CerebrasGroup]:
+def for_cerebras_backend(kind: type[ParamGroup]) -> type[ParamGroup]:
     """An algorithm may have a kind of group of its own, as Hybrid does."""
-    return type(kind.__name__, (CerebrasGroup, kind), {})
+    return CerebrasGroup if kind is ParamGroup else type(kind.__name__, (CerebrasGroup, kind), {})
 
 
 def _is_cast(value: Any, original: Any) -> bool:

@@ -1,11 +1,24 @@
-"""The callback that gives an optimizer the model of ModelZoo's Trainer."""
+"""What ModelZoo's Trainer needs: a callback that gives an optimizer the model, and strict YAML."""
 
+import re
 from typing import Any
 
-import torch
+from cerebras.modelzoo.trainer import validate
 from cerebras.modelzoo.trainer.callbacks import Callback
 
 from static_optim import Optimizer
+
+_warn = validate.warn
+
+
+def _refuse_unknown_arguments(message: Any, *args: Any, **kwargs: Any) -> None:
+    """ModelZoo only warns of an unknown key, and drops it before the class can object."""
+    if found := re.match(r"(Static\w+) got \d+ unexpected[^[]*(\[.*\])", str(message)):
+        raise ValueError(f"{found[1]} has no arguments {found[2]}")
+    _warn(message, *args, **kwargs)
+
+
+validate.warn = _refuse_unknown_arguments
 
 
 class AttachModel(Callback):
@@ -20,10 +33,6 @@ class AttachModel(Callback):
             return
         if hasattr(optimizer, "attach"):
             optimizer.attach(trainer.model)
-        # On a GPU the Trainer uses torch's scaler, which hides its scale from the step.
-        scaler = getattr(trainer.precision, "scaler", None)
-        if isinstance(scaler, torch.amp.GradScaler) and hasattr(optimizer, "grad_scaler"):
-            optimizer.grad_scaler = scaler
 
     # `autorestart` requires both of these, and there is nothing to save.
 

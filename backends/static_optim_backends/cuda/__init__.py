@@ -6,9 +6,10 @@ It is handed rules and tensors, and knows no optimizer class.
 import torch
 
 from static_optim.engine.dispatch import Choice
+from static_optim.engine.memory import is_dense
 from static_optim.engine.program import trace
-from static_optim.engine.slots import Rule, Slot, Unsupported
-from static_optim.state import is_dense
+from static_optim.engine.slots import Slot, Unsupported
+from static_optim.rules.algorithm import Rule
 from static_optim_backends.cuda.adafactor import AdafactorRunner
 from static_optim_backends.cuda.codegen import generate
 from static_optim_backends.cuda.fused import FusedRunner

@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from static_optim.algorithms import adafactor
-from static_optim.engine.slots import Slot, Tensors, Unsupported, Update
-from static_optim.hyperparameters import Hyperparameters, arrange
-from static_optim.state import STEP
+from static_optim.engine.slots import Slot, Unsupported
+from static_optim.hyperparameters import arrange
+from static_optim.rules.algorithm import Hyperparameters, Tensors, Update
+from static_optim.rules.state import STEP
 from static_optim_backends.cuda.device_functions import maximum
 from static_optim_backends.cuda.launch import Kernel
 from static_optim_backends.cuda.staged import StagedRunner

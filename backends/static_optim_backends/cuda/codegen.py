@@ -16,9 +16,9 @@ from torch import fx
 
 from static_optim.engine.program import Input, Program, dtype_of
 from static_optim.engine.slots import Unsupported
-from static_optim.engine.update import PARAM
+from static_optim.rules.state import PARAM
 from static_optim_backends.cuda import device_functions
-from static_optim_backends.cuda.launch import Kernel
+from static_optim_backends.cuda.launch import Kernel, on_device
 from static_optim_backends.cuda.operators import DTYPES, expression
 from static_optim_backends.cuda.phases import Phase, ancestry, split
 from static_optim_backends.cuda.table import BLOCK, COLUMNS
@@ -97,6 +97,13 @@ def generate(program: Program, grad_dtype: torch.dtype) -> Kernels:
         )
         first += count
     return Kernels(stages, 1 + len(writer.shared), len(writer.sums), source)
+
+
+def launch_nothing(device: torch.device) -> None:
+    """Compile and launch an empty kernel. Its launcher is the one that the others need anyway."""
+    kernel = _execute(f"@triton.jit\ndef nothing{_SIGNATURE}:\n    pass\n")["nothing"]
+    with on_device(device):
+        Kernel(kernel)(1, *[torch.empty(4, device=device)] * (_SIGNATURE.count(",") + 1))
 
 
 @functools.lru_cache(maxsize=256)

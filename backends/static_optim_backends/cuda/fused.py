@@ -9,9 +9,10 @@ from torch import Tensor
 
 from static_optim import torch_private
 from static_optim.engine.program import trace
-from static_optim.engine.slots import Control, Gradients, Rule, Slot
+from static_optim.engine.slots import Control, Gradients, Slot
 from static_optim.engine.snapshot import AttachedGradients
-from static_optim.engine.update import PARAM
+from static_optim.rules.algorithm import Rule
+from static_optim.rules.state import PARAM
 from static_optim_backends.cuda import sums
 from static_optim_backends.cuda.codegen import generate
 from static_optim_backends.cuda.launch import (

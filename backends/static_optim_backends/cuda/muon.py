@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from static_optim.engine.slots import Slot, Unsupported, Update
+from static_optim.engine.slots import Slot, Unsupported
 from static_optim.linalg.matrices import lr_adjustment, matrix_shape
+from static_optim.rules.algorithm import Update
 from static_optim_backends.cuda import symmetric
 from static_optim_backends.cuda.launch import Kernel
 from static_optim_backends.cuda.staged import MomentumRunner
@@ -39,6 +40,8 @@ class MuonRunner(MomentumRunner):
     def matrices_of(slot: Slot) -> tuple[int, int, int]:
         param, settings = slot.param, slot.mirror.constants
         count, rows, columns = matrix_shape(param.shape, settings["stacked"], settings["heads"])
+        if settings["stacked"] == "interleaved" or settings["adjust_lr_fn"] == "cerebras":
+            raise Unsupported("the kernels have no interleaved stacks or adjusted decay")
         # Reordering the columns, as channels_last does, reorders those of the result alike.
         rows_outermost = not settings["stacked"] and param.stride(0) == columns
         if not (param.is_contiguous() or rows_outermost):

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from static_optim.engine.slots import Slot, Unsupported, Update
+from static_optim.engine.slots import Slot, Unsupported
+from static_optim.rules.algorithm import Update
 from static_optim_backends.cuda.launch import Kernel
 from static_optim_backends.cuda.staged import MomentumRunner
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from static_optim.algorithms.muon import momentum_direction
 from static_optim.engine.plain import total
-from static_optim.engine.slots import Control, Gradients, Rule, Slot, Tensors, Update, share
-from static_optim.hyperparameters import Hyperparameters
-from static_optim.state import RESIDUAL, STEP
+from static_optim.engine.slots import Control, Gradients, Slot, share
+from static_optim.rules.algorithm import Hyperparameters, Rule, Tensors, Update
+from static_optim.rules.state import RESIDUAL, STEP
 from static_optim_backends.cuda.fused import FusedRunner, Located
 from static_optim_backends.cuda.launch import integers, on_device
 

@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from static_optim.engine.memory import same_order
 from static_optim.engine.slots import Gradients, Slot
-from static_optim.state import same_order
 from static_optim_backends.cuda.launch import integers, upload
 
 BLOCK = 1024  # elements for each program

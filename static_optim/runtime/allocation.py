@@ -1,38 +1,17 @@
-"""Declaring a parameter's state, and keeping it where the parameter is."""
+"""Making state, and keeping it where its parameter is."""
 
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from static_optim.distributed import layout
+from static_optim.engine.memory import is_dense, same_order
 from static_optim.options import Configuration
-from static_optim.precision import HALF_DTYPES, compute_dtype
-
-STEP = "step"
-RESIDUAL = "residual"
-
-
-@dataclass(frozen=True)
-class State:
-    """One state tensor.
-
-    Attributes:
-        initial: Its value before the first step; a tensor is broadcast to `shape`.
-        shape: By default the parameter's. `()` declares one number, which a rule sees as a 0-d
-            tensor and which is stored with shape `(1,)`: XLA recompiles when a 0-d one is 0 or 1.
-            Beside a DTensor, state whose sizes are each the parameter's or 1 is sharded like it.
-        dtype: By default float32, or float64 beside a float64 parameter.
-    """
-
-    initial: float | Tensor = 0.0
-    shape: tuple[int, ...] | None = None
-    dtype: torch.dtype | None = None
-
-    def stored_shape(self, param: Tensor) -> tuple[int, ...]:
-        return tuple(param.shape) if self.shape is None else tuple(self.shape) or (1,)
+from static_optim.rules.precision import HALF_DTYPES, compute_dtype
+from static_optim.rules.state import RESIDUAL, STEP, State
 
 
 def complete(
@@ -50,47 +29,65 @@ def complete(
     }
 
 
+def stored_shape(spec: State, param: Tensor) -> tuple[int, ...]:
+    """One number has shape `(1,)`, because XLA recompiles when a 0-d tensor is 0 or 1.
+
+    The first FSDP, though, takes all state for a shard unless it is 0-d.
+    """
+    if spec.shape is None:
+        return tuple(param.shape)
+    return tuple(spec.shape) or (() if layout.is_flat_parameter(param) else (1,))
+
+
 def check_shapes(
     held: Mapping[str, Any], specs: Mapping[str, State], param: Tensor, name: str
 ) -> None:
     for key, spec in specs.items():
-        if key not in held:
+        if (value := held.get(key)) is None:
             continue
-        value, expected = held[key], spec.stored_shape(param)
         if not isinstance(value, Tensor | int | float):
             raise ValueError(f"state {key!r} of {name} must be a tensor, got {value!r}")
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_complex()):
             raise ValueError(f"state {key!r} of {name} must be dense and real")
-        shape = tuple(value.shape) if isinstance(value, Tensor) else ()
-        if shape != expected and not (shape == () and spec.shape == ()):
+        shape, expected = tuple(getattr(value, "shape", ())), stored_shape(spec, param)
+        if shape != expected and not (spec.shape == () and shape in ((), (1,))):
             raise ValueError(f"state {key!r} of {name} has shape {shape}, expected {expected}")
 
 
-def conform(held: MutableMapping[str, Any], specs: Mapping[str, State], param: Tensor) -> None:
-    """Make `held` match `specs` and `param`, keeping each tensor that does and every value."""
-    if RESIDUAL not in specs:
+def conform(
+    held: MutableMapping[str, Any], specs: Mapping[str, State], param: Tensor, moves: bool = True
+) -> None:
+    """Make `held` match `specs` and `param`, keeping each tensor that does and every value.
+
+    Unless it `moves`, a tensor that is sharded like the parameter stays wherever it is.
+    """
+    if moves and RESIDUAL not in specs:
         held.pop(RESIDUAL, None)
     for key, spec in specs.items():
         value = held.get(key)
         if value is None or (isinstance(value, Tensor) and value.is_meta and not param.is_meta):
             held[key] = allocate(spec, param, spec.initial)
-        elif not _fits(value, spec, param):
+            if spec.restarts_count:
+                assign(held[STEP], 0)
+        elif not _is_placed(value, spec, param) or (moves and not _fits(value, spec, param)):
             held[key] = allocate(spec, param, value)
 
 
 def allocate(spec: State, param: Tensor, value: float | Tensor) -> Tensor:
+    shape = stored_shape(spec, param)
     if spec.shape is None and param.device.type in ("cpu", "cuda", "meta"):
         return assign(torch.empty_like(param, dtype=spec.dtype, requires_grad=False), value)
     if _is_sharded(spec, param):
-        return assign(layout.empty_beside(param, spec.stored_shape(param), spec.dtype), value)
+        return assign(layout.empty_beside(param, shape, spec.dtype), value)
     # A tensor made on a lazy device would be part of the first graph, which then compiles twice.
-    on_host = torch.empty(spec.stored_shape(param), dtype=spec.dtype, device="cpu")
-    return assign(on_host, value).to(param.device)
+    return assign(torch.empty(shape, dtype=spec.dtype, device="cpu"), value).to(param.device)
 
 
 def assign(target: Tensor, value: float | Tensor) -> Tensor:
     with torch.no_grad():
         if isinstance(value, Tensor):
+            if value.ndim > target.ndim and value.numel() == 1:
+                value = value.reshape(())
             if layout.is_dtensor(target) or layout.is_dtensor(value):
                 return layout.copy_between(target, value)
             return target.copy_(value)
@@ -105,16 +102,19 @@ def new_scalar(dtype: torch.dtype, device: torch.device, value: Tensor | None = 
     return assign(torch.empty(1, dtype=dtype, device="cpu"), known).to(device)
 
 
-def _fits(value: Any, spec: State, param: Tensor) -> bool:
-    if not isinstance(value, Tensor) or (value.dtype, value.device) != (spec.dtype, param.device):
-        return False
+def _is_placed(value: Any, spec: State, param: Tensor) -> bool:
     sharded = _is_sharded(spec, param)
-    expected = layout.placement_beside(param, spec.stored_shape(param)) if sharded else None
-    if layout.placement_of(value) != expected:
+    expected = layout.placement_beside(param, stored_shape(spec, param)) if sharded else None
+    return isinstance(value, Tensor) and layout.placement_of(value) == expected
+
+
+def _fits(value: Tensor, spec: State, param: Tensor) -> bool:
+    wanted = spec.dtype, param.device, stored_shape(spec, param)
+    if (value.dtype, value.device, value.shape) != wanted:
         return False
-    if spec.shape is not None:
-        return value.shape == spec.stored_shape(param)
     value, param = layout.local(value), layout.local(param)
+    if spec.shape is not None:
+        return value.is_contiguous()
     return not is_dense(param) or same_order(value, param)
 
 
@@ -124,19 +124,4 @@ def _is_sharded(spec: State, param: Tensor) -> bool:
         return layout.is_dtensor(param)
     return 0 < len(spec.shape) == param.ndim and all(
         size in (1, whole) for size, whole in zip(spec.shape, param.shape, strict=True)
-    )
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in whatever order."""
-    if tensor.is_contiguous():
-        return True
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(by_stride).is_contiguous()
-
-
-def same_order(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of one shape lay out their elements alike."""
-    return a.stride() == b.stride() or all(
-        size <= 1 or i == j for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True)
     )

@@ -1,6 +1,6 @@
 """Everything about a step that is the same from one step to the next."""
 
-from collections.abc import Callable
+import hashlib
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -9,39 +9,42 @@ import torch
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.distributed.layout import is_dtensor
-from static_optim.engine.dispatch import (
-    Batch,
-    Path,
-    choose,
-    eager_batches,
-    is_ordinary,
-    traced_batches,
-)
+from static_optim.distributed.layout import local, placement_of
+from static_optim.engine.dispatch import Batch, Path, choose, eager_batches, traced_batches
 from static_optim.engine.listwise import compiled_batches
+from static_optim.engine.memory import is_ordinary, turns
 from static_optim.engine.plain import total
-from static_optim.engine.slots import Control, Gradients, Rule, Slot, share
+from static_optim.engine.slots import Control, Gradients, Slot, share
 from static_optim.engine.snapshot import AttachedGradients, Watch
-from static_optim.groups import ParamGroup
+from static_optim.hyperparameters import Mirror
 from static_optim.options import Backend
+from static_optim.rules.algorithm import Rule
+from static_optim.runtime.groups import ParamGroup
 
 
 class Plan:
     """The slots, the runners that serve them, and cheap tests that both are still right."""
 
     def __init__(
-        self, groups: list[ParamGroup], slots: list[Slot], frozen: list[Tensor], backend: Backend
+        self,
+        groups: list[ParamGroup],
+        mirrors: list[Mirror],
+        slots: list[Slot],
+        idle: list[Tensor],
+        backend: Backend,
     ) -> None:
-        self.slots, self.frozen, self.backend = slots, frozen, backend
-        self.groups = list(groups)
-        self.twins = [group.twin for group in groups]
-        self.mirrors = [next(iter(group.mirrors.values())) for group in groups]
-        self.members = [param for group in groups for param in group["params"]]
+        self.slots, self.idle, self.backend = slots, idle, backend
+        self.groups, self.mirrors = list(groups), mirrors
+        self.origins = [group.origin for group in groups]
+        self.members = _members(groups)
         self.params = [slot.param for slot in slots]
+        self.has_run = self.is_marked = False
         self._eager: dict[Rule | None, list[Batch]] = {}
+        written = [map(local, (slot.param, *slot.state.values())) for slot in slots]
+        for slot, turn in zip(slots, turns(written), strict=True):
+            slot.turn = turn
 
-        self._token = torch_private.register(self)
-        self._fingerprint = _fingerprint(groups, slots)
+        self._outline = _outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
         self._ordinary = all(map(is_ordinary, self.params))
         self._watch: Watch | None = None
@@ -55,13 +58,9 @@ class Plan:
             if backend == "triton" or (backend == "auto" and on_gpu):
                 self._watch = Watch(state)
 
-    def still_serves(self, groups: list[ParamGroup], slots: list[Slot]) -> bool:
-        """Whether a new plan would be this one again. Keeping it keeps what was compiled for it."""
-        return _fingerprint(groups, slots) == self._fingerprint and bool(self.gradients(groups))
-
     def gradients(self, groups: list[Any]) -> Gradients | None:
         """This step's gradients, or None if the optimizer has changed and needs a new plan."""
-        if not _identical(groups, self.groups):
+        if _outline(groups) != self._outline:
             return None
         snapshot = None if self._watch is None else self._watch.snapshot(groups)
         if snapshot is not None and snapshot == self._checked:
@@ -74,7 +73,7 @@ class Plan:
     def _checked_gradients(self, groups: list[Any]) -> Gradients | None:
         if not _identical(_members(groups), self.members):
             return None
-        if any(param.grad is not None for param in self.frozen):
+        if any(param.grad is not None for param in self.idle):
             return None
         tensors = [param.grad for param in self.params]
         if self._ordinary and self._regular(*tensors) and self._unchanged(*self.params):
@@ -84,12 +83,8 @@ class Plan:
         return None if self._ordinary and not self._unmoved() else self._dense(tensors)
 
     def traced_gradients(self) -> Gradients:
-        """The same for Dynamo, whose guards on what is read here stand in for the tests."""
-        listed = [param for twin in self.twins for param in twin["params"]]
-        for param, member in zip(listed, self.members):  # noqa: B905 (old Dynamo refuses)
-            assert param is member
-        for param in self.frozen:
-            assert param.grad is None
+        """The same for Dynamo. The tests have run before its guards."""
+        assert self.signature  # read so that it is guarded
         return self._dense([slot.param.grad for slot in self.slots])
 
     def _dense(self, tensors: list[Tensor | None]) -> Gradients:
@@ -108,21 +103,21 @@ class Plan:
 
     def batches(self, rule: Rule | None = None) -> list[Batch]:
         if torch.compiler.is_dynamo_compiling():
-            return getattr(self, torch_private.call_while_tracing(self._token, "_compiled", rule))
+            return getattr(self, compiled_name(rule))
         if torch_private.is_intercepted():
             return traced_batches(self.slots, rule)
         if rule not in self._eager:
             self._eager[rule] = eager_batches(self.slots, rule, self.backend)
         return self._eager[rule]
 
-    def _compiled(self, rule: Rule | None) -> str:
-        return self._attribute(f"_batches_{id(rule)}", lambda: compiled_batches(self.slots, rule))
+    def prepare_to_compile(self, rule: Rule | None) -> None:
+        """Keeps what traced code needs in an attribute: Dynamo would miss a new entry in a dict."""
+        if not hasattr(self, name := compiled_name(rule)):
+            setattr(self, name, self._for_compiler(rule))
+            self.signature = _signature(self.slots)
 
-    def _attribute(self, name: str, build: Callable[[], Any]) -> str:
-        """Keeps a value for traced code under `name`: Dynamo would miss a new entry in a dict."""
-        if not hasattr(self, name):
-            setattr(self, name, build())
-        return name
+    def _for_compiler(self, rule: Rule | None) -> Any:
+        return compiled_batches(self.slots, rule)
 
     def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
         sums = [
@@ -144,14 +139,22 @@ class Plan:
         return [choose(slot, None, self.backend)[1] for slot in self.slots]
 
 
-def make_plan(
-    groups: list[ParamGroup], slots: list[Slot], frozen: list[Tensor], backend: Backend
-) -> Plan:
-    if not any(is_dtensor(slot.param) for slot in slots):
-        return Plan(groups, slots, frozen, backend)
-    from static_optim.distributed.plan import ShardedPlan
+def compiled_name(rule: Rule | None) -> str:
+    return "_compiled" if rule is None else f"_compiled_{rule.__name__}"
 
-    return ShardedPlan(groups, slots, frozen, backend)
+
+def _signature(slots: list[Slot]) -> str:
+    """Equal for plans that one graph can serve. Dynamo does not guard generated functions."""
+    mirrors = {mirror: n for n, mirror in enumerate(dict.fromkeys(slot.mirror for slot in slots))}
+    settings = [(mirror.constants, mirror.positions) for mirror in mirrors]
+    parts = [
+        (id(s.rule), mirrors[s.mirror], s.turn, list(s.state), placement_of(s.param)) for s in slots
+    ]
+    return hashlib.sha256(repr((settings, parts)).encode()).hexdigest()
+
+
+def _outline(groups: list[Any]) -> list[tuple[int, int, int]]:
+    return [(id(group), group.version, len(group["params"])) for group in groups]
 
 
 def _members(groups: list[dict[str, Any]]) -> list[Tensor]:
@@ -164,11 +167,3 @@ def _identical(a: list[Any], b: list[Any]) -> bool:
 
 def _describe(param: Tensor) -> tuple[Any, ...]:
     return type(param), param.dtype, param.device, param.shape, param.stride()
-
-
-def _fingerprint(groups: list[ParamGroup], slots: list[Slot]) -> list[Any]:
-    mirrors = [mirror for group in groups for mirror in group.mirrors.values()]
-    return [(id(m), repr((m.constants, m.positions))) for m in mirrors] + [
-        (slot.name, id(slot.param), [(key, id(tensor)) for key, tensor in slot.state.items()])
-        for slot in slots
-    ]

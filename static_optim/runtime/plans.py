@@ -1,0 +1,70 @@
+"""An optimizer's plans. They are a cache: losing one loses nothing."""
+
+from typing import Any
+
+from torch import Tensor
+
+from static_optim.distributed.layout import is_dtensor
+from static_optim.engine.slots import Gradients, Slot
+from static_optim.hyperparameters import Mirror
+from static_optim.options import Backend
+from static_optim.rules.algorithm import Rule
+from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.plan import Plan
+
+# DeepSpeed steps one group or shard at a time, which takes a plan for each. Together, plans may
+# cover each parameter this many times.
+_OVERLAP = 4
+
+
+class Plans:
+    def __init__(self) -> None:
+        self.current: Plan | None = None
+        self._others: dict[tuple[int, ...], Plan] = {}
+        # Compiled code looks for these rules' runners on whichever plan is current.
+        self.compiled_rules: set[Rule | None] = set()
+
+    def clear(self) -> None:
+        self.current = None
+        self._others.clear()
+
+    def find(self, groups: list[Any]) -> Gradients | None:
+        """Make a plan that serves the groups current, and return this step's gradients."""
+        if self.current is not None and (gradients := self.current.gradients(groups)) is not None:
+            return gradients
+        key = _key(groups, [param for group in groups for param in group["params"]])
+        if (other := self._others.pop(key, None)) is None:
+            return None
+        self._switch_to(other)
+        return other.gradients(groups)
+
+    def add(
+        self,
+        groups: list[ParamGroup],
+        mirrors: list[Mirror],
+        slots: list[Slot],
+        idle: list[Tensor],
+        backend: Backend,
+        stateful: int,
+    ) -> Plan:
+        from static_optim.distributed.plan import ShardedPlan
+
+        kind = ShardedPlan if any(is_dtensor(slot.param) for slot in slots) else Plan
+        plan = kind(groups, mirrors, slots, idle, backend)
+        if backend == "triton":
+            plan.batches()  # refuses now what it cannot serve
+        self._switch_to(plan)
+        self._others.pop(_key(plan.groups, plan.members), None)
+        excess = sum(1 + len(each.slots) for each in self._others.values()) - _OVERLAP * stateful
+        while excess > 0:
+            excess -= 1 + len(self._others.pop(next(iter(self._others))).slots)
+        return plan
+
+    def _switch_to(self, plan: Plan) -> None:
+        if (before := self.current) is not None:
+            self._others[_key(before.groups, before.members)] = before
+        self.current = plan
+
+
+def _key(groups: list[Any], members: list[Tensor]) -> tuple[int, ...]:
+    return *map(id, groups), *map(id, members)
