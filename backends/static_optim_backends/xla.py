@@ -36,10 +36,14 @@ def shard_like(param: Tensor, state: Iterable[Tensor]) -> None:
             _XLAC._xla_mark_sharding(tensor, _XLAC._get_xla_op_sharding(param))
 
 
+def is_marked(tensor: Tensor) -> bool:
+    return bool(_XLAC._get_xla_sharding_spec(tensor))
+
+
 def replicate(tensors: Iterable[Tensor]) -> None:
     """Under SPMD, mark each tensor that has no sharding yet as replicated."""
     for tensor in tensors:
-        if not _XLAC._get_xla_sharding_spec(tensor):
+        if not is_marked(tensor):
             _XLAC._xla_mark_sharding(tensor, _XLAC.OpSharding([], [], [], ShardingType.REPLICATED))
 
 

@@ -83,7 +83,7 @@ class SGD(Optimizer):
         direction = grad + momentum * buffer if hp["nesterov"] else buffer
         return param - hp["lr"] * direction, {
             "momentum_buffer": torch.where(unused, previous, buffer),
-            "step": state["step"] - (unused & first).int(),
+            "step": torch.where(unused & first, state["step"] - 1, state["step"]),
         }
 
     @classmethod

@@ -6,6 +6,7 @@ weight as (groups, outputs, inputs).
 
 import sys
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +96,7 @@ def geometry_of(module: nn.Module) -> Geometry | None:
     if isinstance(module, nn.Linear):
         return Dense(module.in_features, module.out_features)
     if type(module).__name__ == "SparseActLinear":  # ModelZoo's
-        outputs, inputs = module.weight.shape
+        outputs, inputs = cast(Tensor, module.weight).shape
         return Dense(inputs, outputs, masked=True)
     if isinstance(module, nn.Conv2d):
         height, width = module.kernel_size

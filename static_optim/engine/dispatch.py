@@ -101,8 +101,15 @@ def place(param: Tensor | None, tensors: Iterable[Tensor]) -> None:
         xla.replicate(tensors) if param is None else xla.shard_like(param, tensors)
 
 
+def awaits_marking(params: Sequence[Tensor]) -> bool:
+    """Whether XLA's SPMD is on, and none of these has been told how it is sharded."""
+    from static_optim_backends import xla
+
+    return xla.is_spmd() and not any(map(xla.is_marked, params))
+
+
 def is_spmd(tensors: Sequence[Tensor]) -> bool:
-    if not (tensors and tensors[0].is_xla):
+    if not (tensors and tensors[0].device.type == "xla"):
         return False
     from static_optim_backends import xla
 

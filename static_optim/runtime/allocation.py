@@ -63,11 +63,12 @@ def conform(
     """
     if moves and RESIDUAL not in specs:
         held.pop(RESIDUAL, None)
+    has_counted = STEP in held
     for key, spec in specs.items():
         value = held.get(key)
         if value is None or (isinstance(value, Tensor) and value.is_meta and not param.is_meta):
             held[key] = allocate(spec, param, spec.initial)
-            if spec.restarts_count:
+            if spec.restarts_count and has_counted:
                 assign(held[STEP], 0)
         elif not _is_placed(value, spec, param) or (moves and not _fits(value, spec, param)):
             held[key] = allocate(spec, param, value)
@@ -91,8 +92,11 @@ def assign(target: Tensor, value: float | Tensor) -> Tensor:
             if layout.is_dtensor(target) or layout.is_dtensor(value):
                 return layout.copy_between(target, value)
             return target.copy_(value)
-        if target.device.type == "xla":  # fill_ would be recorded, with the value as a constant
-            return target.copy_(torch.full(target.shape, value, dtype=target.dtype))
+        if target.device.type in (
+            "xla",
+            "lazy",
+        ):  # fill_ would be recorded, with the value as a constant
+            return target.copy_(torch.full(target.shape, value, dtype=target.dtype, device="cpu"))
         return target.fill_(value)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from static_optim.distributed.layout import is_dtensor, is_flat_parameter
-from static_optim.engine.dispatch import is_spmd
+from static_optim.engine.dispatch import awaits_marking
 from static_optim.torch_private import own_parameters
 
 _REMEDY = (
@@ -96,7 +96,7 @@ class Homes:
         identity, homes = self._homes.get(id(param), (None, None))
         return homes if identity == _identity(param) else None
 
-    def _vacated(self, params: list[Tensor]) -> dict[Tensor, tuple[list[Home], list[Tensor]]]:
+    def _vacated(self, params: list[Tensor]) -> dict[Tensor, tuple[list[Home], list[Any]]]:
         """Each parameter that has left all its homes, with them and those that live there now."""
         vacated = {}
         for param in params:
@@ -131,13 +131,15 @@ def may_be_sharded_later(params: Sequence[Tensor]) -> bool:
     """Whether a job of many devices has yet to spread these parameters, if it ever does."""
     if any(is_dtensor(param) or is_flat_parameter(param) for param in params):
         return False
-    if "torch_xla" in sys.modules and not all(param.is_xla for param in params):
-        return True
-    return _is_distributed() or is_spmd(params)
+    if params and all(param.device.type == "xla" for param in params):
+        return awaits_marking(params)
+    return _is_distributed() or "torch_xla" in sys.modules
 
 
 def _may_be_replaced(params: Sequence[Tensor]) -> bool:
-    bound_for_xla = "torch_xla" in sys.modules and not all(param.is_xla for param in params)
+    bound_for_xla = "torch_xla" in sys.modules and not all(
+        param.device.type == "xla" for param in params
+    )
     return _is_distributed() or bound_for_xla or any(param.is_meta for param in params)
 
 
@@ -157,7 +159,7 @@ class _Census:
         self._homes: dict[int, list[Home]] = {}
         self._homeless: set[Hashable] = set()
 
-    def homes_of(self, params: list[Tensor]) -> list[list[Home]]:
+    def homes_of(self, params: Sequence[Tensor]) -> list[list[Home]]:
         if not all(self._known(param) or _identity(param) in self._homeless for param in params):
             self._walk()
         return [self._known(param) for param in params]

@@ -75,7 +75,9 @@ class Loans:
             elif is_due(loan, alias):
                 part = local(alias)
                 with torch.no_grad():
-                    part.data = part.cpu().to(part.device) if part.is_xla else part.clone()
+                    part.data = (
+                        part.cpu().to(part.device) if part.device.type == "xla" else part.clone()
+                    )
                 del self._loans[key]
 
 

@@ -47,6 +47,8 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
     skipped_steps: Tensor
     grad_norm: Tensor
 
+    _groups: list[Any]
+    _state: StateTable
     _group_type: ClassVar[type[ParamGroup]] = ParamGroup
 
     # Construction
@@ -130,8 +132,6 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
             self._place_counters()
             mirrors = [self._mirror(group) for group in groups]
             slots = [members.make_slot(self, member) for member in stateful]
-        place(None, [*self._counters().values(), self.grad_norm])
-        place(None, {slot.mirror.vector: None for slot in slots})
         self._plans.add(groups, mirrors, slots, idle, self.options.backend, len(self._state))
 
     def _survey(self, groups: Iterable[tuple[int, Any]]) -> tuple[list[Member], list[Tensor]]:
@@ -166,6 +166,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
                 dtype = torch.int32 if name in checkpoint.COUNTERS else torch.float32
                 device = torch.device("cpu") if first is None else first.device
                 setattr(self._unwrapped(), name, new_scalar(dtype, device, held))
+                place(None, [getattr(self, name)])
 
     def _counters(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in checkpoint.COUNTERS}
@@ -174,7 +175,9 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
         """The group's settings on the device of its first parameter. Makes them on the others."""
         algorithm, names = self._algorithm_of(group), tuple(self._settings_of(group))
         devices = dict.fromkeys(param.device for param in group["params"]) or [torch.device("cpu")]
-        return next(iter([group.mirror(algorithm, names, device) for device in devices]))
+        mirrors = [group.mirror(algorithm, names, device) for device in devices]
+        place(None, [mirror.vector for mirror in mirrors])
+        return mirrors[0]
 
     # What a subclass with several algorithms changes
 
@@ -368,8 +371,11 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # torch's own breaks the graph.
-        if not (set_to_none or is_dynamo_compiling()):
-            self._side_stream.join()
+        if not is_dynamo_compiling():
+            if not set_to_none:
+                self._side_stream.join()
+            if self._owes_state:  # on XLA, state younger than the gradients costs a compile
+                self._follow_parameters(moves=False)
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is None:

@@ -157,7 +157,7 @@ def _outline(groups: list[Any]) -> list[tuple[int, int, int]]:
     return [(id(group), group.version, len(group["params"])) for group in groups]
 
 
-def _members(groups: list[dict[str, Any]]) -> list[Tensor]:
+def _members(groups: list[Any]) -> list[Tensor]:
     return list(chain.from_iterable(group["params"] for group in groups))
 
 

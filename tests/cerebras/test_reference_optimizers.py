@@ -78,7 +78,7 @@ def test_a_config_may_spell_out_every_default_of_theirs(name):
 @pytest.mark.parametrize("gradient_scale", [1.0, 1e-7])
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_config_follows_cerebras(name, settings, gradient_scale):
-    ours, theirs = static_optim.from_config({name: settings})[0], reference(name, settings)
+    ours, theirs = from_config({name: settings})[0], reference(name, settings)
     for optimizer in (ours, theirs):
         # Their ASGD and Rprop start from the constructor's rate, and ours from the first step's.
         train(optimizer, range(12), gradient_scale, steady_steps=2)
@@ -87,10 +87,7 @@ def test_config_follows_cerebras(name, settings, gradient_scale):
 
 def test_tiny_gradients_tell_the_two_forms_of_adamw_apart():
     settings = {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.0}
-    torchs_form, theirs = (
-        static_optim.from_config({"StaticAdamW": settings})[0],
-        reference("AdamW", settings),
-    )
+    torchs_form, theirs = from_config({"StaticAdamW": settings})[0], reference("AdamW", settings)
     for optimizer in (torchs_form, theirs):
         train(optimizer, range(12), 1e-7)
     assert (weights(torchs_form)[0] - weights(theirs)[0]).abs().max() > 1e-3
@@ -100,7 +97,7 @@ def test_tiny_gradients_tell_the_two_forms_of_adamw_apart():
 def test_whole_recipe_follows_cerebras(name):
     rate = {"initial_learning_rate": 0.05, "end_learning_rate": 0.01, "total_iters": 8}
     decay = {"initial_val": 0.1, "end_val": 0.5, "total_iters": 8}
-    ours, scheduler = static_optim.from_config(
+    ours, scheduler = from_config(
         {
             "optimizer": {name: {"eps": 1e-2}},
             "schedulers": [{"CosineDecayLR": rate}, {"LinearWD": decay}],
@@ -130,7 +127,7 @@ def test_continues_from_a_cerebras_checkpoint(name, settings, tmp_path):
     train(theirs, range(7))
     cstorch.save({"optimizer": theirs.state_dict()}, str(tmp_path / "checkpoint.mdl"))
     # Ours starts with torch's arithmetic, so the form must come from the checkpoint.
-    ours = static_optim.from_config({f"Static{name}": {"lr": 1.0}})[0]
+    ours = from_config({f"Static{name}": {"lr": 1.0}})[0]
     copy_weights(theirs, ours)
     ours.load_state_dict(cstorch.load(str(tmp_path / "checkpoint.mdl"))["optimizer"])
     for optimizer in (ours, theirs):
@@ -142,7 +139,7 @@ def test_a_schedulers_tensors_load_as_plain_numbers(tmp_path):
     theirs = reference("AdamW", {})
     cstorch.optim.lr_scheduler.ConstantLR(theirs, 0.25)
     cstorch.save(theirs.state_dict(), str(tmp_path / "checkpoint.mdl"))
-    ours = static_optim.from_config({"AdamW": {"lr": 1.0}})[0]
+    ours = from_config({"AdamW": {"lr": 1.0}})[0]
     ours.load_state_dict(cstorch.load(str(tmp_path / "checkpoint.mdl")))
     assert [(type(group["lr"]), group["lr"]) for group in ours.param_groups] == [(float, 0.25)] * 2
 
@@ -153,7 +150,7 @@ def test_step_count_is_recovered_from_powers_of_beta(steps):
     for state in checkpoint["state"].values():
         for key in ("beta1_power", "beta2_power"):
             state[key] = state[key].expand(steps + 1).numpy().cumprod()[-1].item()
-    ours = static_optim.from_config({"AdamW": {"lr": 1.0}})[0]
+    ours = from_config({"AdamW": {"lr": 1.0}})[0]
     ours.load_state_dict(checkpoint)
     # 0.999^t underflows near t = 87,300, long after the correction has become exactly 1.
     assert ours.global_step.item() == steps or 87_000 < ours.global_step.item() < steps

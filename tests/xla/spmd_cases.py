@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch_xla
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
 
 from static_optim.runtime import allocation
+from static_optim_backends import xla
 from static_optim_checks.subject import Training
 from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
 
@@ -106,7 +106,7 @@ def test_an_optimizer_built_before_sharding_holds_one_whole_state_at_a_time(monk
     made, whole, allocate = [], [], allocation.allocate
 
     def counting(spec, param, value):
-        whole.append(sum(not torch_xla._XLAC._get_xla_sharding_spec(tensor) for tensor in made))
+        whole.append(sum(not xla.is_marked(tensor) for tensor in made))
         made.append(allocate(spec, param, value))
         return made[-1]
 
@@ -114,7 +114,9 @@ def test_an_optimizer_built_before_sharding_holds_one_whole_state_at_a_time(monk
     training = Training(subject_of("AdamW", steps=3), "xla")
     assert not made
     shard(training.model)
-    train(training, range(3))
+    with compiles(at_most=1):
+        train(training, range(3))
+    monkeypatch.undo()
     assert len(made) == 6 and max(whole) <= 2  # the rest of the same parameter's
     assert_state_is_sharded(training)
     assert_matches_eager(training)
