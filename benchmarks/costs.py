@@ -1,4 +1,4 @@
-"""Costs other than a warm GPU step: python -m benchmarks.costs {first-step,scaling,compile,cpu}
+"""Costs other than a warm GPU step: python -m benchmarks.costs COMMAND
 
 `first-step` and `compile` measure one case in a process, with empty caches.
 """
@@ -14,8 +14,10 @@ from torch.profiler import ProfilerActivity, profile
 
 import static_optim
 from benchmarks.contenders import ALGORITHMS, compiled
+from benchmarks.step_time import time_steps
 from benchmarks.timing import median_ms, seconds
 from benchmarks.workloads import MODELS, Shapes, parameters_with_gradients
+from tests.rules.examples import RowNormalisedMuon
 
 
 def first_step(args: argparse.Namespace) -> None:
@@ -37,6 +39,14 @@ def scaling(args: argparse.Namespace) -> None:
             f"{args.algorithm}, {count} of {rows} x 1024: {time:.2f} ms, {scratch / 2**10:.0f} KiB"
         )
         del params, optimizer
+
+
+def own_rule(args: argparse.Namespace) -> None:
+    params = parameters_with_gradients(ALGORITHMS["Muon"].workloads[args.workload])
+    algorithms = static_optim.Muon, RowNormalisedMuon
+    rounds = [[max(time_steps(each, params).values()) for each in algorithms] for _ in range(3)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Muon {ours:.2f} ms, a user's row-normalised Muon {theirs:.2f} ms ({theirs / ours:.2f})")
 
 
 def compile_time(args: argparse.Namespace) -> None:
@@ -71,6 +81,7 @@ def cpu(_: argparse.Namespace) -> None:
 
 def main() -> None:
     commands = {"first-step": first_step, "scaling": scaling, "compile": compile_time, "cpu": cpu}
+    commands["own-rule"] = own_rule
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="AdamW")

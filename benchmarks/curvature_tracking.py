@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from benchmarks.curvature_tasks import TASKS, Task
 from examples.train_digits import train
 from static_optim import KFAC, Hadron
-from static_optim.curvature.factors import precondition
-from static_optim.curvature.products import fast_product
+from static_optim.algorithms.kronecker import precondition
 
 
 def cosines(task: Task, algorithm: type, every: int, **settings: float | str) -> list[float]:
@@ -34,8 +33,8 @@ def cosines(task: Task, algorithm: type, every: int, **settings: float | str) ->
         ours, exact = [], []
         for layer, state, exact_state in zip(layers, states, exact_states, strict=True):
             gradient = gradient_matrix(layer)
-            ours.append(precondition(gradient, state, damping, fast_product).flatten())
-            exact.append(precondition(gradient.double(), exact_state, damping, torch.bmm).flatten())
+            ours.append(precondition(gradient, state, damping).flatten())
+            exact.append(precondition(gradient.double(), exact_state, damping).flatten())
         ours_whole, exact_whole = torch.cat(ours).double(), torch.cat(exact)
         results.append(float(ours_whole @ exact_whole / (ours_whole.norm() * exact_whole.norm())))
     return results

@@ -18,7 +18,7 @@ from benchmarks.contenders import ALGORITHMS, PRECISIONS, Algorithm, Factory
 from benchmarks.report import describe, plot, summary
 from benchmarks.timing import copy_bandwidth, median_ms
 from benchmarks.workloads import Shapes, parameters_with_gradients
-from static_optim.engine import snapshot
+from static_optim_backends.cuda import snapshot
 
 
 def build(factory: Factory, params: list) -> torch.optim.Optimizer:

@@ -1,25 +1,28 @@
 """PyTorch optimizers for compilers that need a static graph."""
 
-from static_optim import schedules
-from static_optim.algorithms.adadelta import Adadelta
-from static_optim.algorithms.adafactor import Adafactor
-from static_optim.algorithms.adagrad import Adagrad
-from static_optim.algorithms.adam import Adam, AdamW
-from static_optim.algorithms.adamax import Adamax
-from static_optim.algorithms.asgd import ASGD
-from static_optim.algorithms.hadron import Hadron
-from static_optim.algorithms.hybrid import Hybrid
-from static_optim.algorithms.kfac import KFAC
-from static_optim.algorithms.lamb import Lamb
-from static_optim.algorithms.lion import Lion
-from static_optim.algorithms.muon import Muon
-from static_optim.algorithms.nadam import NAdam
-from static_optim.algorithms.radam import RAdam
-from static_optim.algorithms.rmsprop import RMSprop
-from static_optim.algorithms.rprop import Rprop
-from static_optim.algorithms.sgd import SGD
-from static_optim.algorithms.sinkhorn import Sinkhorn
-from static_optim.algorithms.sophia import SophiaG
+from static_optim import interop, schedules  # noqa: F401 (interop registers its translators)
+from static_optim.algorithms import (
+    ASGD,
+    KFAC,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Hadron,
+    Hybrid,
+    Lamb,
+    Lion,
+    Muon,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+    Sinkhorn,
+    SophiaG,
+)
 from static_optim.config import from_config
 from static_optim.runtime.optimizer import Optimizer
 

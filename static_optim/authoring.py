@@ -1,11 +1,38 @@
-"""Everything that the file of an algorithm imports."""
+"""Everything that the file of an algorithm needs. `docs/custom.md` shows how they fit together."""
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from static_optim.options import Options
-from static_optim.rules.algorithm import Group, Hyperparameters, Tensors, Update
-from static_optim.rules.ranges import DECAY_RATE, FINITE, FRACTION, NON_NEGATIVE, POSITIVE, Range
+from static_optim.rules.algorithm import (
+    Direction,
+    Group,
+    Hyperparameters,
+    Tensors,
+    Update,
+    arguments,
+)
+from static_optim.rules.eigenbasis import exact_eigenbasis, track_eigenbasis
+from static_optim.rules.matrices import balance, orthogonalize
+from static_optim.rules.parts import (
+    cautious,
+    cautious_decay,
+    decoupled_decay,
+    l2_penalty,
+    momentum,
+    moving_average,
+    wrap,
+)
+from static_optim.rules.primitives import every, matmul, random_bits, total
+from static_optim.rules.ranges import (
+    DECAY_RATE,
+    FINITE,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    Range,
+    check_count,
+)
 from static_optim.rules.state import State
 from static_optim.runtime.optimizer import Optimizer
 
@@ -15,6 +42,7 @@ __all__ = [
     "FRACTION",
     "NON_NEGATIVE",
     "POSITIVE",
+    "Direction",
     "Group",
     "Hyperparameters",
     "Optimizer",
@@ -25,4 +53,21 @@ __all__ = [
     "Tensors",
     "Unpack",
     "Update",
+    "arguments",
+    "balance",
+    "cautious",
+    "cautious_decay",
+    "check_count",
+    "decoupled_decay",
+    "every",
+    "exact_eigenbasis",
+    "l2_penalty",
+    "matmul",
+    "momentum",
+    "moving_average",
+    "orthogonalize",
+    "random_bits",
+    "total",
+    "track_eigenbasis",
+    "wrap",
 ]

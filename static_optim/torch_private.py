@@ -189,6 +189,23 @@ def mark_static(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor, guard=False)
 
 
+def dispatch_mode(handle: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
+    """A context in which `handle(operator, args, kwargs)` runs in place of each ATen operator."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handle(op, args, kwargs or {})
+
+    return Mode()
+
+
+def writes_in_place(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
 def is_profiling() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from static_optim.engine import snapshot
+from static_optim_backends.cuda import snapshot
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined

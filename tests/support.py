@@ -39,6 +39,11 @@ def on_path(path, algorithm, params, **settings):
     return optimizer, optimizer.step
 
 
+def runner_names(optimizer):
+    schedules = optimizer._gather()[0].schedules()
+    return {type(runner).__name__ for schedule in schedules for runner in schedule.runners}
+
+
 def snapshot(optimizer):
     """A copy of the weights, the state and the step count."""
     params = [param for group in optimizer.param_groups for param in group["params"]]

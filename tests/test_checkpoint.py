@@ -8,7 +8,7 @@ from torch import nn
 
 import static_optim
 from static_optim.runtime.checkpoint import FORMAT_VERSION
-from tests.fixtures import checkpoints
+from tests.fixtures import checkpoints, pickles
 
 
 def trained(algorithm=static_optim.AdamW, shapes=((3, 2), (4,)), steps=1, **settings):
@@ -163,3 +163,10 @@ def test_a_committed_checkpoint_resumes_with_the_recorded_steps(name):
         actual = checkpoints.weights(model, optimizer)
         torch.testing.assert_close(actual - before, expected - before, rtol=1e-3, atol=1e-6)
     assert optimizer.global_step == checkpoints.STEPS_BEFORE + len(fixture["batches"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch cannot unpickle the models")
+@pytest.mark.parametrize("name", ["AdamW", "Hadron", "Hybrid"])
+def test_an_optimizer_that_a_release_pickled_whole_trains_on(name):
+    model, optimizer, expected = torch.load(pickles.FILE, weights_only=False)[name]
+    torch.testing.assert_close(pickles.train(model, optimizer), expected, rtol=1e-4, atol=1e-5)

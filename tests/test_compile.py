@@ -8,7 +8,14 @@ import torch.utils.flop_counter
 from torch.optim import lr_scheduler as schedulers
 
 from static_optim import SGD, AdamW, Lamb
-from tests.support import compile_counted, on_path, parameters, set_gradients, snapshot
+from tests.support import (
+    compile_counted,
+    on_path,
+    parameters,
+    runner_names,
+    set_gradients,
+    snapshot,
+)
 
 
 class ByHand:
@@ -150,7 +157,7 @@ def test_a_traced_step_holds_torch_operators_even_with_kernels_forced():
     assert "sqrt" in graphs[0].code and "triton" not in graphs[0].code
 
     with torch.utils.flop_counter.FlopCounterMode(display=False):  # any dispatch mode will do
-        assert type(optimizer._gather()[0].batches()[0].runner).__name__ == "PlainRunner"
+        assert runner_names(optimizer) == {"PlainRunner"}
 
 
 def test_a_compiled_step_refuses_a_bad_setting():

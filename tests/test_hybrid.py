@@ -323,7 +323,7 @@ def test_the_first_matching_override_wins_and_is_printed():
     ("arguments", "message"),
     [
         (dict(routing={"nothing*": "muon"}), r"'nothing\*' matches no parameter"),
-        (dict(routing={"*": "lion"}), "algorithm must be one of"),
+        (dict(routing={"*": "tiger"}), "algorithm must be one of"),
         (dict(routing={"hidden.*": "muon"}), "Muon cannot update parameter 'hidden.bias'"),
         (dict(lr=-1), "lr must be"),
         (dict(sinkhorn={"steps": 2}), "steps must be odd"),
@@ -341,7 +341,7 @@ def test_bad_groups_are_refused_whole():
     matrix = nn.Parameter(torch.ones(2, 2))
     for group, message in [
         ({"params": [matrix], "betas": (2, 2)}, "betas"),
-        ({"params": [matrix], "algorithm": "sgd"}, "algorithm must be one of"),
+        ({"params": [matrix], "algorithm": "tiger"}, "algorithm must be one of"),
         ({"params": [matrix], "algorithm": "sinkhorn", "weight_decay": 0.1}, "weight_decay"),
     ]:
         with pytest.raises(ValueError, match=message):

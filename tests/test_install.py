@@ -13,7 +13,7 @@ import pathlib, torch, static_optim, static_optim_backends.cuda, static_optim_ch
 for package in (static_optim, static_optim_backends, static_optim_checks):
     folder = pathlib.Path(package.__file__).parent
     assert folder.parent.name == "site" and (folder / "py.typed").exists(), folder
-assert (pathlib.Path(static_optim.__file__).parent / 'engine' / 'snapshot.cpp').exists()
+assert (pathlib.Path(static_optim_backends.cuda.__file__).parent / 'snapshot.cpp').exists()
 weight = torch.ones(4, requires_grad=True)
 optimizer = static_optim.AdamW([weight], lr=0.1)
 for _ in range(10):

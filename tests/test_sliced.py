@@ -5,9 +5,16 @@ import torch
 from torch import nn
 
 from static_optim import SGD, AdamW, Lamb, Lion
-from static_optim.engine import sliced
+from static_optim.backends import sliced
 from static_optim_checks import exported_optimizers
-from tests.support import DEVICE, assert_identical, parameters, set_gradients, snapshot
+from tests.support import (
+    DEVICE,
+    assert_identical,
+    parameters,
+    runner_names,
+    set_gradients,
+    snapshot,
+)
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU takes slices")
 NOT_ELEMENTWISE = {"Adafactor", "Hadron", "Hybrid", "KFAC", "Lamb", "Muon", "Sinkhorn"}
@@ -35,7 +42,7 @@ def sliced_and_whole(monkeypatch, algorithm, dtype=torch.float32, **settings):
             optimizer.step()
         runs.append(snapshot(optimizer))
     assert_identical(*runs)
-    return isinstance(optimizer._gather()[0].batches()[0].runner, sliced.SlicedRunner)
+    return runner_names(optimizer) == {"SlicedRunner"}
 
 
 @pytest.mark.parametrize(

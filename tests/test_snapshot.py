@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from static_optim import SGD
-from static_optim.engine import snapshot
+from static_optim_backends.cuda import snapshot
+from static_optim_backends.cuda.snapshot import gradient_addresses
 from tests.support import DEVICE, parameters, set_gradients
 from tests.support import snapshot as contents
 
@@ -66,7 +67,8 @@ def test_fresh_gradients_take_the_shortcut():
     optimizer, params = warmed_up("triton")
     set_gradients(params[:2], 2)
     gradients = optimizer._gather()[1].tensors
-    assert list(gradients.addresses()) == [param.grad.data_ptr() for param in params[:2]]
+    addresses = gradient_addresses(gradients.params)
+    assert list(addresses) == [param.grad.data_ptr() for param in params[:2]]
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,8 @@
 """Adadelta (Zeiler, arXiv 1212.5701)."""
 
-from typing import Any
-
 from torch import Tensor
 
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    FRACTION,
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
+from static_optim.authoring import *
 
 
 class Adadelta(Optimizer):
@@ -45,22 +29,17 @@ class Adadelta(Optimizer):
         weight_decay: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"square_avg": State(), "acc_delta": State()}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         rho, eps = hp["rho"], hp["eps"]
         grad = grad + l2_penalty(param, hp)
-        square = rho * state["square_avg"] + (1 - rho) * grad * grad
+        square = moving_average(state["square_avg"], grad * grad, rho)
         delta = ((state["acc_delta"] + eps) / (square + eps)).sqrt() * grad
-        delta_square = rho * state["acc_delta"] + (1 - rho) * delta * delta
-        return param - hp["lr"] * delta, {"square_avg": square, "acc_delta": delta_square}
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        assume_started(states)
+        delta_square = moving_average(state["acc_delta"], delta * delta, rho)
+        return Direction(delta, hp["lr"], {"square_avg": square, "acc_delta": delta_square})

@@ -2,19 +2,7 @@
 
 from torch import Tensor
 
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
+from static_optim.authoring import *
 
 
 class Adagrad(Optimizer):
@@ -38,22 +26,15 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"sum": State(group["initial_accumulator_value"])}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         grad = grad + l2_penalty(param, hp)
-        total = state["sum"] + grad * grad
+        squares = state["sum"] + grad * grad
         step_size = hp["lr"] / (1 + (hp["t"] - 1) * hp["lr_decay"])
-        return param - step_size * grad / (total.sqrt() + hp["eps"]), {"sum": total}
+        return Direction(grad / (squares.sqrt() + hp["eps"]), step_size, {"sum": squares})

@@ -1,24 +1,10 @@
 """Adamax (Kingma and Ba, arXiv 1412.6980, section 7)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from static_optim.algorithms.adam import Adam
-from static_optim.algorithms.takeover import count_from_powers
-from static_optim.authoring import (
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
+from static_optim.authoring import *
 
 
 class Adamax(Optimizer):
@@ -40,22 +26,17 @@ class Adamax(Optimizer):
         weight_decay: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"exp_avg": State(), "exp_inf": State()}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         beta1, beta2 = hp["betas"]
         grad = grad + l2_penalty(param, hp)
-        mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+        mean = moving_average(state["exp_avg"], grad, beta1)
         peak = torch.maximum(beta2 * state["exp_inf"], grad.abs() + hp["eps"])
         step_size = hp["lr"] / (1 - beta1 ** hp["t"])
-        return param - step_size * mean / peak, {"exp_avg": mean, "exp_inf": peak}
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        count_from_powers(group, states)
+        return Direction(mean / peak, step_size, {"exp_avg": mean, "exp_inf": peak})

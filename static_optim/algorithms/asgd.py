@@ -6,19 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
+from static_optim.authoring import *
 
 
 class ASGD(Optimizer):
@@ -43,25 +31,28 @@ class ASGD(Optimizer):
         weight_decay: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"ax": State(), "eta": State(group["lr"], shape=()), "mu": State(1.0, shape=())}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         lr, lambd, t = hp["lr"], hp["lambd"], hp["t"]
         # torch makes its state on the first step, and so starts from the rate scheduled by then.
         eta = torch.where(state["step"] == 1, lr, state["eta"])
-        mu, average = state["mu"], state["ax"]
-        param = param * (1 - lambd * eta) - eta * (grad + l2_penalty(param, hp))
-        return param, {
-            "ax": torch.where(mu == 1, param, average + (param - average) * mu),
+        new = {
             "eta": lr / (1 + lambd * lr * t) ** hp["alpha"],
             "mu": 1 / (t - hp["t0"]).clamp(min=1),
         }
+        return Direction(grad + l2_penalty(param, hp), eta, new, decay=lambd * eta)
+
+    @classmethod
+    def rule(cls, param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        param, new = super().rule(param, grad, state, hp)
+        mu, average = state["mu"], state["ax"]
+        return param, {**new, "ax": torch.where(mu == 1, param, average + (param - average) * mu)}
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -3,22 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.curvature.optimizer import CurvatureOptimizer
-from static_optim.rules.parts import l2_penalty
+from static_optim.algorithms.kronecker import Kronecker, kl_clipped, layer_of, natural_gradient
+from static_optim.authoring import *
 
 
-class KFAC(CurvatureOptimizer):
+class KFAC(Kronecker):
     """SGD with momentum on the natural gradient of each Linear and Conv2d layer.
 
     With A and G the moving averages of the second moments of a layer's inputs and of its output
@@ -41,7 +30,7 @@ class KFAC(CurvatureOptimizer):
         grad_scaler: The GradScaler, if it steps a wrapper that hides this optimizer.
     """
 
-    ranges = CurvatureOptimizer.ranges | {"momentum": NON_NEGATIVE}
+    ranges = Kronecker.ranges | {"momentum": NON_NEGATIVE}
 
     def __init__(
         self,
@@ -62,27 +51,20 @@ class KFAC(CurvatureOptimizer):
         grad_scaler: torch.amp.GradScaler | None = None,
         **options: Unpack[Options],
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "stat_decay": stat_decay,
-            "damping": damping,
-            "kl_clip": kl_clip,
-            "weight_decay": weight_decay,
-            "TCov": TCov,
-            "TInv": TInv,
-            "batch_averaged": batch_averaged,
-            "solver": solver,
-            "sweeps": sweeps,
-            "max_factor_size": max_factor_size,
-        }
-        super().__init__(model, defaults, grad_scaler, **options)
+        super().__init__(model, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"momentum_buffer": State()}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        buffer = hp["momentum"] * state["momentum_buffer"] + grad + l2_penalty(param, hp)
-        return param - hp["lr"] * buffer, {"momentum_buffer": buffer}
+    def preconditioned(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        if layer_of(hp) is None:
+            return grad, {}
+        return kl_clipped(natural_gradient(grad, state, hp), grad, hp), {}
+
+    @staticmethod
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        update = KFAC.preconditioned(grad, state, hp)[0] + l2_penalty(param, hp)
+        buffer = hp["momentum"] * state["momentum_buffer"] + update
+        return Direction(buffer, hp["lr"], {"momentum_buffer": buffer})

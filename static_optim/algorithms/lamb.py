@@ -1,37 +1,10 @@
 """LAMB (You et al., arXiv 1904.00962)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from static_optim.algorithms.adam import moments
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    DECAY_RATE,
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    Range,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
-
-# The settings that give `cerebras.pytorch.optim.Lamb`, and those that its `adam=True` adds.
-CEREBRAS_FORM: dict[str, Any] = {
-    "bias_correction": False,
-    "eps_inside_sqrt": False,
-    "max_coeff": None,
-    "min_coeff": 0.0,
-    "max_weight_norm": 10.0,
-}
-NO_TRUST_RATIO = {"max_coeff": 1.0, "min_coeff": 1.0}
+from static_optim.authoring import *
 
 
 class Lamb(Optimizer):
@@ -70,18 +43,7 @@ class Lamb(Optimizer):
         max_weight_norm: float | None = None,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            bias_correction=bias_correction,
-            eps_inside_sqrt=eps_inside_sqrt,
-            max_coeff=max_coeff,
-            min_coeff=min_coeff,
-            max_weight_norm=max_weight_norm,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -93,7 +55,7 @@ class Lamb(Optimizer):
         return {"exp_avg": State(), "exp_avg_sq": State(), "trust_ratio": State(1.0, shape=())}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         mean, square = moments(grad, state, hp)
         scale = (square + hp["eps"]).sqrt() if hp["eps_inside_sqrt"] else square.sqrt() + hp["eps"]
         update = mean / scale + l2_penalty(param, hp)
@@ -110,13 +72,4 @@ class Lamb(Optimizer):
             (beta1, beta2), t = hp["betas"], hp["t"]
             step_size = step_size * (1 - beta2**t).sqrt() / (1 - beta1**t)
         new = {"exp_avg": mean, "exp_avg_sq": square, "trust_ratio": ratio}
-        return param - step_size * update, new
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        if "adam" not in group:
-            raise ValueError("it was saved by neither this Lamb nor Cerebras's")
-        group.update(CEREBRAS_FORM | (NO_TRUST_RATIO if group.pop("adam") else {}))
-        assume_started(states)
-        for state in filter(None, states):
-            state["trust_ratio"] = 1.0
+        return Direction(update, step_size, new)

@@ -1,23 +1,8 @@
 """Lion (Chen et al., arXiv 2302.06675)."""
 
-from typing import Any
-
 from torch import Tensor
 
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    DECAY_RATE,
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
+from static_optim.authoring import *
 
 
 class Lion(Optimizer):
@@ -37,19 +22,14 @@ class Lion(Optimizer):
         weight_decay: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay), **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"exp_avg": State()}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        lr, (beta1, beta2), mean = hp["lr"], hp["betas"], state["exp_avg"]
-        direction = (beta1 * mean + (1 - beta1) * grad).sign()
-        param = param * (1 - lr * hp["weight_decay"]) - lr * direction
-        return param, {"exp_avg": beta2 * mean + (1 - beta2) * grad}
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        assume_started(states)
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        (beta1, beta2), mean = hp["betas"], state["exp_avg"]
+        sign, new = moving_average(mean, grad, beta1).sign(), moving_average(mean, grad, beta2)
+        return Direction(sign, hp["lr"], {"exp_avg": new}, decoupled_decay(hp))

@@ -1,54 +1,31 @@
 """Muon (Jordan et al., 2024)."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    FINITE,
-    FRACTION,
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.engine.slots import hand_tuned
-from static_optim.linalg.matrices import INTERLEAVED, LR_ADJUSTMENTS, lr_adjustment, matrix_shape
-from static_optim.linalg.newton_schulz import COEFFICIENTS, orthogonalize
-from static_optim.rules.ranges import check_count, checked
+from static_optim.authoring import *
+from static_optim.rules.matrices import NEWTON_SCHULZ
+from static_optim.rules.ranges import checked
+
+LR_ADJUSTMENTS = (None, "original", "match_rms_adamw", "cerebras")
+INTERLEAVED = "interleaved"  # a stack of shape (rows, count, columns)
 
 
-def momentum_direction(
-    buffer: Tensor, grad: Tensor, momentum: Tensor, nesterov: bool
-) -> tuple[Tensor, Tensor]:
-    """The new moving average of the gradient, and the direction that it gives."""
-    buffer = momentum * buffer + (1 - momentum) * grad
-    return buffer, momentum * buffer + (1 - momentum) * grad if nesterov else buffer
+def matrix_shape(shape: Sequence[int], stacked: bool | str | None, heads: int) -> tuple[int, int]:
+    """The rows and columns of each matrix in a tensor."""
+    if stacked:
+        return shape[0 if stacked == INTERLEAVED else -2] // heads, shape[-1]
+    return shape[0] // heads, math.prod(shape[1:])
 
 
-def orthogonal_update(direction: Tensor, hp: Hyperparameters) -> Tensor:
-    """The one part of Muon that needs whole matrices."""
-    shape = matrix_shape(direction.shape, hp["stacked"], hp["heads"])
-    stack = direction.transpose(0, 1) if hp["stacked"] == INTERLEAVED else direction
-    update = orthogonalize(stack.reshape(shape), hp["ns_coefficients"], hp["ns_steps"], hp["eps"])
-    update = update.reshape(stack.shape)
-    return update.transpose(0, 1) if hp["stacked"] == INTERLEAVED else update
-
-
-def descend(param: Tensor, update: Tensor, shape: Sequence[int], hp: Hyperparameters) -> Tensor:
-    """The new value of `param`, which is all or a shard of a tensor of `shape`."""
-    _, rows, columns = matrix_shape(shape, hp["stacked"], hp["heads"])
-    step_size = hp["lr"] * lr_adjustment(rows, columns, hp["adjust_lr_fn"])
-    decay_rate = step_size if hp["adjust_lr_fn"] == "cerebras" else hp["lr"]
-    return param * (1 - decay_rate * hp["weight_decay"]) - step_size * update
+def lr_adjustment(rows: int, columns: int, kind: str | None = None) -> float:
+    """The factor that gives orthogonal updates of different shapes a like size per element."""
+    if kind in ("match_rms_adamw", "cerebras"):
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(max(1, rows / columns))
 
 
 class Muon(Optimizer):
@@ -77,7 +54,7 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_coefficients: tuple[float, float, float] = NEWTON_SCHULZ,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -86,19 +63,7 @@ class Muon(Optimizer):
         heads: int = 1,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-            stacked=stacked,
-            heads=heads,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -127,7 +92,7 @@ class Muon(Optimizer):
             )
         if group["stacked"] == INTERLEAVED and param.ndim != 3:
             raise ValueError(f"its shape is {shape}, not (out, experts, in)")
-        rows = matrix_shape(shape, group["stacked"], heads=1)[1]
+        rows = matrix_shape(shape, group["stacked"], heads=1)[0]
         if rows % group["heads"] != 0:
             raise ValueError(f"its {rows} rows do not split into heads={group['heads']}")
 
@@ -136,16 +101,17 @@ class Muon(Optimizer):
         return {"momentum_buffer": State()}
 
     @staticmethod
-    @hand_tuned("muon")
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        buffer, direction = momentum_direction(
-            state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"]
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        buffer, update = momentum(state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"])
+        matrix, swaps = (
+            matrix_shape(param.shape, hp["stacked"], hp["heads"]),
+            hp["stacked"] == INTERLEAVED,
         )
-        update = orthogonal_update(direction, hp)
-        return descend(param, update, param.shape, hp), {"momentum_buffer": buffer}
+        update = update.transpose(0, 1) if swaps else update
+        update = orthogonalize(update, hp["ns_coefficients"], hp["ns_steps"], hp["eps"], matrix)
+        update = update.transpose(0, 1) if swaps else update
 
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        group.setdefault("stacked", None)
-        group.setdefault("heads", 1)
-        assume_started(states)  # torch does not count
+        step_size = hp["lr"] * lr_adjustment(*matrix, hp["adjust_lr_fn"])
+        adjusted = hp["adjust_lr_fn"] == "cerebras"
+        decay = step_size * hp["weight_decay"] if adjusted else decoupled_decay(hp)
+        return Direction(update, step_size, {"momentum_buffer": buffer}, decay)

@@ -1,23 +1,11 @@
 """NAdam (Dozat, Incorporating Nesterov Momentum into Adam, 2016)."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 
-from static_optim.algorithms.adam import Adam, decay, moments
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
+from static_optim.algorithms.adam import Adam, moments, with_decay
+from static_optim.authoring import *
 
 _LOG_DECAY = math.log(0.96)
 
@@ -45,24 +33,16 @@ class NAdam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum_decay=momentum_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"exp_avg": State(), "exp_avg_sq": State(), "mu_product": State(1.0, shape=())}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         (beta1, beta2), t = hp["betas"], hp["t"]
-        param, grad = decay(param, grad, hp)
+        grad, decay = with_decay(param, grad, hp)
         mean, square = moments(grad, state, hp)
 
         rate = _LOG_DECAY * hp["momentum_decay"]
@@ -72,9 +52,6 @@ class NAdam(Optimizer):
         update = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * mean
 
         correction = (1 - beta2**t).sqrt()
-        param = param - hp["lr"] * correction * update / (square.sqrt() + hp["eps"] * correction)
-        return param, {"exp_avg": mean, "exp_avg_sq": square, "mu_product": product}
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        group.setdefault("decoupled_weight_decay", False)
+        update = update / (square.sqrt() + hp["eps"] * correction)
+        new = {"exp_avg": mean, "exp_avg_sq": square, "mu_product": product}
+        return Direction(update, hp["lr"] * correction, new, decay)

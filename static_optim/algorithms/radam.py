@@ -1,22 +1,10 @@
 """RAdam (Liu et al., arXiv 1908.03265)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from static_optim.algorithms.adam import Adam, decay, moments
-from static_optim.authoring import (
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
+from static_optim.algorithms.adam import Adam, moments, with_decay
+from static_optim.authoring import *
 
 
 class RAdam(Optimizer):
@@ -41,23 +29,16 @@ class RAdam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"exp_avg": State(), "exp_avg_sq": State()}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         (beta1, beta2), t = hp["betas"], hp["t"]
-        param, grad = decay(param, grad, hp)
+        grad, decay = with_decay(param, grad, hp)
         mean, square = moments(grad, state, hp)
 
         # n is a small difference of large numbers. expm1 keeps it accurate in float32, and the
@@ -70,13 +51,7 @@ class RAdam(Optimizer):
 
         step_size = hp["lr"] * rectifier / (1 - beta1**t)
         scale = torch.where(trusted, square.sqrt() + hp["eps"], 1.0)
-        return param - step_size * mean / scale, {"exp_avg": mean, "exp_avg_sq": square}
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        if "amsgrad" in group:
-            raise ValueError("it was saved by Adam or AdamW")
-        group.setdefault("decoupled_weight_decay", False)
+        return Direction(mean / scale, step_size, {"exp_avg": mean, "exp_avg_sq": square}, decay)
 
 
 def _precision(samples: Tensor) -> Tensor:

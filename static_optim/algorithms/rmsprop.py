@@ -1,25 +1,10 @@
 """RMSprop (Tieleman and Hinton, 2012; centred as in Graves, arXiv 1308.0850)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from static_optim.algorithms.sgd import declare_momentum
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
+from static_optim.authoring import *
 
 
 class RMSprop(Optimizer):
@@ -46,15 +31,7 @@ class RMSprop(Optimizer):
         centered: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
@@ -62,13 +39,13 @@ class RMSprop(Optimizer):
         return {"square_avg": State(), **mean, **declare_momentum(group)}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         alpha, momentum = hp["alpha"], hp["momentum"]
         grad = grad + l2_penalty(param, hp)
         variance = alpha * state["square_avg"] + (1 - alpha) * grad * grad
         new = {"square_avg": variance}
         if hp["centered"]:
-            mean = new["grad_avg"] = alpha * state["grad_avg"] + (1 - alpha) * grad
+            mean = new["grad_avg"] = moving_average(state["grad_avg"], grad, alpha)
             variance = variance - mean * mean
 
         update = grad / (variance.sqrt() + hp["eps"])
@@ -77,8 +54,4 @@ class RMSprop(Optimizer):
             update = momentum * previous + update
             # As in torch, a momentum scheduled to 0 leaves the buffer alone.
             new["momentum_buffer"] = torch.where(momentum == 0, previous, update)
-        return param - hp["lr"] * update, new
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        assume_started(states)
+        return Direction(update, hp["lr"], new)

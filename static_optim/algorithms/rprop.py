@@ -1,24 +1,9 @@
 """Rprop (Riedmiller and Braun, 1993)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    Range,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
+from static_optim.authoring import *
 
 
 class Rprop(Optimizer):
@@ -45,14 +30,14 @@ class Rprop(Optimizer):
         step_sizes: tuple[float, float] = (1e-6, 50.0),
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, dict(lr=lr, etas=etas, step_sizes=step_sizes), **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"prev": State(), "step_size": State(group["lr"])}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         (shrink, grow), (smallest, largest) = hp["etas"], hp["step_sizes"]
         # torch makes its state on the first step, and so starts from the rate scheduled by then.
         size = torch.where(state["step"] == 1, hp["lr"], state["step_size"])
@@ -60,8 +45,4 @@ class Rprop(Optimizer):
         size = torch.where(agreement > 0, grow * size, size)
         size = torch.where(agreement < 0, shrink * size, size).clamp(smallest, largest)
         grad = torch.where(agreement < 0, 0.0, grad)
-        return param - size * grad.sign(), {"prev": grad, "step_size": size}
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        assume_started(states)
+        return Direction(size * grad.sign(), 1.0, {"prev": grad, "step_size": size})

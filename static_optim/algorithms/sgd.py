@@ -1,24 +1,9 @@
 """Stochastic gradient descent."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from static_optim.algorithms.takeover import assume_started
-from static_optim.authoring import (
-    NON_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.rules.parts import l2_penalty
+from static_optim.authoring import *
 
 
 def declare_momentum(group: Group, restarts_count: bool = False) -> dict[str, State]:
@@ -55,38 +40,25 @@ class SGD(Optimizer):
     ) -> None:
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
-        defaults = dict(
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            dampen_first_step=dampen_first_step,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return declare_momentum(group, restarts_count=True)
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         grad = grad + l2_penalty(param, hp)
         if "momentum_buffer" not in state:
-            return param - hp["lr"] * grad, {}
+            return Direction(grad, hp["lr"], {})
 
         # As in torch, a momentum scheduled to 0 neither uses the buffer nor changes it.
         momentum, previous = hp["momentum"], state["momentum_buffer"]
         unused, first = momentum == 0, state["step"] == 1
         undampened = unused if hp["dampen_first_step"] else unused | first
         buffer = momentum * previous + torch.where(undampened, 1.0, 1 - hp["dampening"]) * grad
-        direction = grad + momentum * buffer if hp["nesterov"] else buffer
-        return param - hp["lr"] * direction, {
+        new = {
             "momentum_buffer": torch.where(unused, previous, buffer),
             "step": torch.where(unused & first, state["step"] - 1, state["step"]),
         }
-
-    @classmethod
-    def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        group.setdefault("dampen_first_step", False)
-        assume_started([state for state in states if "momentum_buffer" in state])
+        return Direction(grad + momentum * buffer if hp["nesterov"] else buffer, hp["lr"], new)

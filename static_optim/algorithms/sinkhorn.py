@@ -2,27 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from static_optim.algorithms.muon import momentum_direction
-from static_optim.authoring import (
-    DECAY_RATE,
-    NON_NEGATIVE,
-    POSITIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    Range,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.engine.slots import hand_tuned
-from static_optim.rules.ranges import check_count
+from static_optim.authoring import *
 
 
 class Sinkhorn(Optimizer):
@@ -54,17 +36,7 @@ class Sinkhorn(Optimizer):
         correction: float = 0.18,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            momentum=momentum,
-            nesterov=nesterov,
-            steps=steps,
-            eps=eps,
-            tau=tau,
-            correction=correction,
-            weight_decay=0.0,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()) | {"weight_decay": 0.0}, **options)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -85,19 +57,8 @@ class Sinkhorn(Optimizer):
         return {"momentum_buffer": State()}
 
     @staticmethod
-    @hand_tuned("sinkhorn")
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        buffer, update = momentum_direction(
-            state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"]
-        )
-        row_norms = _norms(update, dim=1)
-        update = torch.where(row_norms <= hp["tau"] * row_norms.mean(), 0.0, update)
-        for index in range(hp["steps"]):
-            # Not a division: XLA would merge the divisors, and eps * eps is 0 in float32.
-            update = update * (_norms(update, dim=1 - index % 2) + hp["eps"]).reciprocal()
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        buffer, update = momentum(state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"])
+        update = balance(update, hp["steps"], hp["eps"], hp["tau"])
         step_size = hp["lr"] * hp["correction"] * math.sqrt(param.shape[1])
-        return param - step_size * update, {"momentum_buffer": buffer}
-
-
-def _norms(matrix: Tensor, dim: int) -> Tensor:
-    return (matrix * matrix).sum(dim=dim, keepdim=True).sqrt()
+        return Direction(update, step_size, {"momentum_buffer": buffer})

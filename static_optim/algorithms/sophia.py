@@ -9,29 +9,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from static_optim import torch_private
-from static_optim.authoring import (
-    DECAY_RATE,
-    NON_NEGATIVE,
-    POSITIVE,
-    Group,
-    Hyperparameters,
-    Optimizer,
-    Options,
-    ParamsT,
-    State,
-    Tensors,
-    Unpack,
-    Update,
-)
-from static_optim.engine.slots import Control, Gradients
-from static_optim.rules.ranges import check_count
+from static_optim.authoring import *
+from static_optim.program.slots import Control, Gradients
 from static_optim.runtime.plan import Plan
 from static_optim.runtime.side_stream import SideStream
 
 
-def _estimate(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-    beta2 = hp["betas"][1]
-    return param, {"hessian": beta2 * state["hessian"] + (1 - beta2) * grad * grad}
+def _estimate(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Tensor:
+    return moving_average(state["hessian"], grad * grad, hp["betas"][1])
 
 
 class SophiaG(Optimizer):
@@ -71,16 +56,7 @@ class SophiaG(Optimizer):
         hessian_interval: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            rho=rho,
-            weight_decay=weight_decay,
-            bs=bs,
-            eps=eps,
-            hessian_interval=hessian_interval,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -92,16 +68,18 @@ class SophiaG(Optimizer):
         return {"exp_avg": State(), "hessian": State()}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        beta1, hessian = hp["betas"][0], state["hessian"]
-        if hp["hessian_interval"] is not None:
-            due = (state["step"] - 1) % hp["hessian_interval"] == 0
-            hessian = torch.where(due, _estimate(param, grad, state, hp)[1]["hessian"], hessian)
-        mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        hessian = state["hessian"]
+        if (interval := hp["hessian_interval"]) is not None:
+            hessian = every(interval, state["step"], lambda: _estimate(grad, state, hp), hessian)
+        mean = moving_average(state["exp_avg"], grad, hp["betas"][0])
         curvature = torch.maximum(hp["rho"] * hp["bs"] * hessian, hp["eps"])
-        direction = (mean / curvature).clamp(-1, 1)
-        param = param * (1 - hp["lr"] * hp["weight_decay"]) - hp["lr"] * direction
-        return param, {"exp_avg": mean, "hessian": hessian}
+        new = {"exp_avg": mean, "hessian": hessian}
+        return Direction((mean / curvature).clamp(-1, 1), hp["lr"], new, decoupled_decay(hp))
+
+    @staticmethod
+    def _estimating(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        return param, {"hessian": _estimate(grad, state, hp)}
 
     @staticmethod
     def sampled_label_loss(logits: Tensor) -> Tensor:
@@ -130,22 +108,22 @@ class SophiaG(Optimizer):
 
     def _update_hessian(self, grad_scaler: "torch.amp.GradScaler | None", overlap: bool) -> None:
         self._on_host("_note_hessian")
-        plan, gradients = self._begin(_estimate)
+        plan, gradients = self._begin("_estimating")
         with torch.no_grad():
             unscale = skip = None
             if grad_scaler is not None:
                 unscale = 1 / grad_scaler.scale(torch.ones_like(self.grad_norm)).reshape(())
             if grad_scaler is not None or self.options.skip_nonfinite:
-                squares = plan.sum_of_squares(gradients, unscale)
+                squares = plan.sum_of_squares(gradients, Control(self._clock, unscale, None, None))
                 skip = None if squares is None else ~squares.isfinite()
-            control = Control(unscale, skip, unscale)
+            control = Control(self._clock, unscale, skip, unscale)
             if overlap and SideStream.can_serve(plan.params):
                 held = gradients._replace(tensors=list(gradients.tensors))  # past zero_grad()
                 self._side_stream.start(
-                    self.global_step.device, plan.apply, held, control, _estimate
+                    self.global_step.device, plan.apply, held, control, "_estimating"
                 )
             else:
-                plan.apply(gradients, control, _estimate)
+                plan.apply(gradients, control, "_estimating")
 
     # Without an estimate Sophia is sign-momentum, and nothing else would show it.
 

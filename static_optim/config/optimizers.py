@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from static_optim.algorithms import exported, lamb
+from static_optim.algorithms import exported
 from static_optim.config.node import Node
+from static_optim.interop.checkpoints import CEREBRAS_LAMB, NO_TRUST_RATIO
 from static_optim.options import Options
 from static_optim.runtime.optimizer import Optimizer
 
@@ -45,7 +46,7 @@ _CEREBRAS_FORMS = {
     "AdamW": _Form(_ADAM),
     "Adamax": _Form({"lr": 1e-3, "eps": 1e-6}),
     "ASGD": _Form(),
-    "Lamb": _Form({"eps": 1e-6, **lamb.CEREBRAS_FORM}, presets={"adam": lamb.NO_TRUST_RATIO}),
+    "Lamb": _Form({"eps": 1e-6, **CEREBRAS_LAMB}, presets={"adam": NO_TRUST_RATIO}),
     "Lion": _Form(),
     "Muon": _Form({"lr": 0.02, "weight_decay": 0.01, "adjust_lr_fn": "cerebras"}),
     "NAdam": _Form(),

@@ -1,7 +1,6 @@
 """Each supported layer seen as a matrix product, one for every group of a convolution.
 
-A geometry lays out a layer's inputs and output gradients as (groups, features, samples), and its
-weight as (groups, outputs, inputs).
+A geometry lays out a layer's inputs and output gradients as (groups, features, samples).
 """
 
 import sys
@@ -31,12 +30,6 @@ class Dense:
 
     def positions(self, grad: Tensor) -> int:
         return 1
-
-    def to_matrix(self, weight: Tensor) -> Tensor:
-        return (weight.t() if self.transposed else weight).unsqueeze(0)
-
-    def from_matrix(self, matrix: Tensor) -> Tensor:
-        return matrix.squeeze(0).t() if self.transposed else matrix.squeeze(0)
 
 
 @dataclass(frozen=True)
@@ -80,12 +73,6 @@ class Convolution:
 
     def positions(self, grad: Tensor) -> int:
         return grad.shape[-2] * grad.shape[-1]
-
-    def to_matrix(self, weight: Tensor) -> Tensor:
-        return weight.reshape(self.groups, self.outputs, self.inputs)
-
-    def from_matrix(self, matrix: Tensor) -> Tensor:
-        return matrix.reshape(self.groups * self.outputs, -1, *self.kernel)
 
 
 Geometry = Dense | Convolution

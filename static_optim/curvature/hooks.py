@@ -29,14 +29,13 @@ class Hook:
         if self.geometry is None or not (module.training and torch.is_grad_enabled()):
             return output
         weight = cast(Tensor, module.weight)
-        if not weight.requires_grad:
-            return output
         if not isinstance(weight, nn.Parameter):
-            call_while_tracing(self.optimizer_token, "_warn_of_substituted_weight")
+            if weight.requires_grad:
+                call_while_tracing(self.optimizer_token, "_warn_of_substituted_weight")
             return output
         if is_dynamo_compiling() or self.weight_was != _describe(weight):
             call_while_tracing(self.optimizer_token, "_follow_model")
-        if self.recorder is None:
+        if self.recorder is None or not weight.requires_grad:
             return output
         inputs, mask = args[0] if args else next(iter(kwargs.values())), None
         if isinstance(self.geometry, Dense) and self.geometry.masked:

@@ -18,6 +18,26 @@ class LayerReport(NamedTuple):
     reason: str
 
 
+SIDES = ("input", "output")
+
+
+class LayerView(NamedTuple):
+    """What a rule knows of the layer that its parameter belongs to."""
+
+    groups: int
+    outputs: int  # of one group
+    inputs: int
+    transposed: bool
+    with_bias: bool
+    is_bias: bool
+
+    def to_matrix(self, weight: Tensor) -> Tensor:
+        return (weight.t() if self.transposed else weight).reshape(self[:3])
+
+    def from_matrix(self, matrix: Tensor, like: Tensor) -> Tensor:
+        return matrix[0].t() if self.transposed else matrix.reshape(like.shape)
+
+
 @dataclass(eq=False)
 class Layer:
     """One weight and the modules that multiply by it. They pool their statistics."""
@@ -34,6 +54,12 @@ class Layer:
     @property
     def bias(self) -> Tensor | None:
         return cast(Tensor, self.modules[0].bias) if self.with_bias else None
+
+    def view(self, param: Tensor) -> LayerView:
+        transposed = getattr(self.geometry, "transposed", False)
+        return LayerView(
+            *_shape(self.geometry), transposed, self.with_bias, param is not self.weight
+        )
 
 
 def find_layers(model: nn.Module, trained: Container[Tensor]) -> dict[str, Layer | str]:

@@ -6,36 +6,37 @@ calls, and not for recomputed or abandoned forward passes. Nothing has a side ef
 what lets Dynamo trace it.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from static_optim.curvature.clock import Clock, Due, is_lazy, select
 from static_optim.curvature.geometry import Geometry
-from static_optim.curvature.products import without_autocast
-from static_optim.linalg.eigenbasis import Product
+from static_optim.program.clock import Clock, Due, is_deferred, select
+from static_optim.rules.primitives import matmul
 
 
 class Sums(NamedTuple):
     """With S the positions of a convolution, and 1 for a Linear:"""
 
-    inputs: Tensor  # the sum of a a^T / S^2
-    outputs: Tensor  # the sum of S d d^T
+    input_sum: Tensor  # of a a^T / S^2
+    output_sum: Tensor  # of S d d^T
     samples: Tensor
 
 
 class Recorder:
     """Where the sums of one layer collect between steps."""
 
-    def __init__(self, factors: list[Tensor], clock: Clock, product: Product) -> None:
+    def __init__(self, factors: list[Tensor], clock: Clock, product: Callable[..., Tensor]) -> None:
         self.shapes = [*(tuple(factor.shape) for factor in factors), (1,)]
         self.dtype, self.device = factors[0].dtype, factors[0].device
         self.clock, self.product = clock, product
         self.period = 1
         # A lazy device must carry nothing but state from one step to the next. Elsewhere the sums
         # stay allocated, so that a compiled step sees the same inputs whether or not any are due.
-        self.transient = is_lazy(factors[0])
+        self.transient = is_deferred(factors[0])
         self.placeholders: list[Tensor] = [] if self.transient else self._new_placeholders()
 
     def fits(self, factors: list[Tensor]) -> bool:
@@ -86,10 +87,16 @@ class Recorder:
     def _second_moment(self, columns: Tensor, shape: tuple[int, ...]) -> Tensor:
         if shape[1] == 1:  # only the diagonal is kept
             return (columns * columns).sum(2).unsqueeze(1)
-        return self.product(columns, columns.transpose(1, 2))
+        product = matmul if torch.compiler.is_compiling() else self.product
+        return product(columns, columns.transpose(1, 2), True)
 
     def zeros(self) -> list[Tensor]:
         return [torch.zeros(shape, dtype=self.dtype, device=self.device) for shape in self.shapes]
+
+    def stand_ins(self) -> dict[str, Tensor]:
+        """What a slot holds between steps, on a device that must carry nothing but state."""
+        empty = [torch.empty(shape, dtype=self.dtype, device="meta") for shape in self.shapes]
+        return Sums(*empty)._asdict()
 
     def sums(self) -> Sums:
         staged = [tensor.grad for tensor in self.placeholders if tensor.grad is not None]
@@ -112,6 +119,12 @@ class Recorder:
             placeholder.grad = zeros
             placeholders.append(placeholder)
         return placeholders
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """For a backward pass or a step that is run, or compiled, inside `torch.autocast`."""
+    native = device.type in ("cpu", "cuda")
+    return torch.autocast(device.type, enabled=False) if native else nullcontext()
 
 
 class _Tap(torch.autograd.Function):

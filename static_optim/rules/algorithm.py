@@ -1,7 +1,7 @@
 """What an algorithm supplies."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,23 @@ Hyperparameters = dict[str, Any]
 Tensors = dict[str, Tensor]
 Update = tuple[Tensor, Tensors]  # the new parameter, and the state that changes
 Rule = Callable[[Tensor, Tensor, Tensors, Hyperparameters], Update]
+Translator = Callable[[type["Algorithm"], dict[str, Any], list[dict[str, Any]]], None]
+
+translators: dict[type, Translator] = {}
+"""For each algorithm, what reads other libraries' checkpoints. `static_optim.interop` fills it."""
+
+
+class Direction(NamedTuple):
+    """An update in pieces that a wrapper can change: `p = p (1 - decay) - rate tensor`."""
+
+    tensor: Tensor
+    rate: Tensor | float
+    state: Tensors  # what changes
+    decay: Tensor | None = None
+
+    def applied_to(self, param: Tensor) -> Update:
+        kept = param if self.decay is None else param * (1 - self.decay)
+        return kept - self.rate * self.tensor, self.state
 
 
 class Algorithm:
@@ -28,14 +45,19 @@ class Algorithm:
         return {}
 
     @staticmethod
-    def rule(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        """The new parameter and the state that changes, as a pure function.
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        """Where to move and how far, as a pure function. Supply either this or `rule`.
 
         `hp` holds the group's settings. The step count, 1 on the first step, is the integer
         `state["step"]` and the float `hp["t"]`. Branch on shapes and on settings outside
         `ranges`; choose between values with `torch.where`.
         """
         raise NotImplementedError
+
+    @classmethod
+    def rule(cls, param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        """The new parameter and the state that changes."""
+        return cls.direction(param, grad, state, hp).applied_to(param)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -48,14 +70,39 @@ class Algorithm:
     @classmethod
     def adopt(cls, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
         """Rewrite, in place, one group of another library's checkpoint, or raise `ValueError`."""
+        if known := [base for base in cls.__mro__ if base in translators]:
+            translators[known[0]](cls, group, states)
 
     @classmethod
     def checkpoint_name(cls) -> str:
-        """The name in a checkpoint. A subclass that keeps our rule keeps our name."""
+        """The name in a checkpoint. A subclass that keeps our arithmetic keeps our name."""
         for base in cls.__mro__:
-            if "rule" in vars(base) or base.__module__.startswith("static_optim.algorithms."):
+            ours = base.__module__.startswith("static_optim.algorithms.")
+            if ours or not {"rule", "direction"}.isdisjoint(vars(base)):
                 break
         return base.__name__
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "direction" in vars(cls) and "rule" not in vars(cls) and not follows_direction(cls):
+            raise TypeError(
+                f"{cls.__name__}.direction would have no effect, since the rule that it inherits "
+                "does not call it. Override rule, or use static_optim.authoring.wrap"
+            )
+
+
+def follows_direction(algorithm: type[Algorithm]) -> bool:
+    return getattr(algorithm.rule, "__self__", None) is algorithm  # a static one sees no subclass
+
+
+def direction_of(
+    algorithm: type[Algorithm], param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters
+) -> Direction:
+    """An algorithm that has only a `rule` gives its whole step, with a rate of 1."""
+    if follows_direction(algorithm):
+        return algorithm.direction(param, grad, state, hp)
+    new, changed = algorithm.rule(param, grad, state, hp)
+    return Direction(param - new, 1.0, changed)
 
 
 def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> dict[str, Any]:
@@ -69,3 +116,9 @@ def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> di
     except ValueError as error:
         raise ValueError(f"{algorithm.__name__}, {where}: {error}") from None
     return numbers
+
+
+def arguments(local_names: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's settings, from its `locals()`: all but the parameters and shared options."""
+    others = ("self", "__class__", "params", "model", "options")
+    return {name: value for name, value in local_names.items() if name not in others}

@@ -1,11 +1,69 @@
-"""Pieces of an update that many rules share."""
+"""Pieces of an update that many algorithms share, and the way to put one around any algorithm."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from static_optim.rules.algorithm import Hyperparameters
+from static_optim.rules.algorithm import (
+    Algorithm,
+    Direction,
+    Hyperparameters,
+    Tensors,
+    direction_of,
+    follows_direction,
+)
+
+Part = Callable[[Direction, Tensor, Tensor], Direction]  # also takes the parameter and the gradient
+Wrapped = TypeVar("Wrapped", bound=type[Algorithm])
+
+
+def moving_average(average: Tensor, sample: Tensor, beta: Tensor | float) -> Tensor:
+    return beta * average + (1 - beta) * sample
+
+
+def momentum(
+    buffer: Tensor, grad: Tensor, beta: Tensor, nesterov: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The new moving average of the gradient, and the direction that it gives."""
+    buffer = moving_average(buffer, grad, beta)
+    return buffer, moving_average(buffer, grad, beta) if nesterov else buffer
 
 
 def l2_penalty(param: Tensor, hp: Hyperparameters) -> Tensor:
     """What coupled weight decay adds to the gradient: without decay 0, at infinite weights too."""
     return torch.where(hp["weight_decay"] == 0, 0.0, hp["weight_decay"] * param)
+
+
+def decoupled_decay(hp: Hyperparameters) -> Tensor:
+    """The share of each weight that a step takes away, for `Direction.decay`."""
+    return hp["lr"] * hp["weight_decay"]
+
+
+def cautious(direction: Direction, param: Tensor, grad: Tensor) -> Direction:
+    """Move only the weights whose gradient agrees, and those further (arXiv 2411.16085)."""
+    agrees = (direction.tensor * grad > 0).to(grad.dtype)
+    share = torch.where(agrees.sum() == 0, 1.0, agrees.mean())
+    return Direction(direction.tensor * agrees, direction.rate / share, *direction[2:])
+
+
+def cautious_decay(direction: Direction, param: Tensor, grad: Tensor) -> Direction:
+    """Decay only the weights that the update is moving towards 0 anyway (arXiv 2510.12402)."""
+    if direction.decay is None:
+        raise ValueError("cautious_decay needs an algorithm whose direction has a decoupled decay")
+    shrinking = (direction.tensor * param >= 0).to(param.dtype)
+    return Direction(*direction[:3], direction.decay * shrinking)
+
+
+def wrap(algorithm: Wrapped, part: Part) -> Wrapped:
+    """A subclass of `algorithm` whose direction passes through `part`."""
+
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        return part(direction_of(algorithm, param, grad, state, hp), param, grad)
+
+    members: dict[str, Any] = {"direction": staticmethod(direction), "__module__": __name__}
+    if not follows_direction(algorithm):
+        members["rule"] = vars(Algorithm)["rule"]
+    prefix = "".join(filter(str.isalnum, getattr(part, "__name__", "wrapped").title()))
+    return cast(Wrapped, type(prefix + algorithm.__name__, (algorithm,), members))

@@ -7,6 +7,8 @@ followed by a cast back, and Cerebras cannot reinterpret bits.
 import torch
 from torch import Tensor
 
+from static_optim.rules.primitives import primitive
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 # Of each half dtype: 2 ** (the significand bits that float32 has more), and its least normal number
@@ -19,6 +21,15 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def round_to_nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
     """The float32 `value`, rounded to a number that `dtype` holds exactly."""
+    return nearest_bfloat16(value) if dtype == torch.bfloat16 else _nearest(value, dtype)
+
+
+@primitive
+def nearest_bfloat16(value: Tensor) -> Tensor:
+    return _nearest(value, torch.bfloat16)
+
+
+def _nearest(value: Tensor, dtype: torch.dtype) -> Tensor:
     ratio, least_normal = _GRIDS[dtype]
     magnitude = value.abs()
     # Beside a far larger number, the unwanted bits fall off the end. That number is capped so

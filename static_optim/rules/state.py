@@ -1,6 +1,7 @@
 """Declaring a parameter's state."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ class State:
     """One state tensor.
 
     Attributes:
-        initial: Its value before the first step; a tensor is broadcast to `shape`.
+        initial: Its value before the first step; a tensor is broadcast to `shape`. With `"param"`
+            it starts as the parameter, as that is at its first step.
         shape: By default the parameter's. `()` declares one number, which a rule sees as a 0-d
             tensor. Beside a DTensor, state whose sizes are each the parameter's or 1 is sharded
             like it.
@@ -23,7 +25,7 @@ class State:
         restarts_count: If it is created late, or anew, the step count goes back to 0 with it.
     """
 
-    initial: float | Tensor = 0.0
+    initial: float | Tensor | Literal["param"] = 0.0
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
     restarts_count: bool = False

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from static_optim.distributed import layout
-from static_optim.engine.memory import is_dense, same_order
+from static_optim.backends.dtensor import layout
 from static_optim.options import Configuration
+from static_optim.program.memory import is_dense, same_order
 from static_optim.rules.precision import HALF_DTYPES, compute_dtype
-from static_optim.rules.state import RESIDUAL, STEP, State
+from static_optim.rules.state import PARAM, RESIDUAL, STEP, State
 
 
 def complete(
@@ -21,10 +21,18 @@ def complete(
     specs = {STEP: State(0, (), torch.int32), **declared}
     if options.compensate and param.dtype in HALF_DTYPES:
         specs[RESIDUAL] = State()
+    if misspelt := [
+        s.initial for s in specs.values() if isinstance(s.initial, str) and s.initial != PARAM
+    ]:
+        raise ValueError(f'state starts as a number, a tensor or "param", not {misspelt[0]!r}')
     wide = compute_dtype(param.dtype)
     elementwise = (options.state_dtype or wide) if wide == torch.float32 else wide
     return {
-        name: replace(spec, dtype=spec.dtype or (elementwise if spec.shape is None else wide))
+        name: replace(
+            spec,
+            dtype=spec.dtype
+            or (elementwise if spec.shape is None and not isinstance(spec.initial, str) else wide),
+        )
         for name, spec in specs.items()
     }
 
@@ -67,11 +75,16 @@ def conform(
     for key, spec in specs.items():
         value = held.get(key)
         if value is None or (isinstance(value, Tensor) and value.is_meta and not param.is_meta):
-            held[key] = allocate(spec, param, spec.initial)
+            held[key] = allocate(spec, param, initial_value(spec))
             if spec.restarts_count and has_counted:
                 assign(held[STEP], 0)
         elif not _is_placed(value, spec, param) or (moves and not _fits(value, spec, param)):
             held[key] = allocate(spec, param, value)
+
+
+def initial_value(spec: State) -> float | Tensor:
+    """Until the rule's first step has taken the parameter's value, state that asks for it is 0."""
+    return 0.0 if isinstance(spec.initial, str) else spec.initial
 
 
 def allocate(spec: State, param: Tensor, value: float | Tensor) -> Tensor:

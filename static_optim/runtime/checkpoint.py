@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from static_optim.rules.state import RESIDUAL, STEP, State
-from static_optim.runtime.allocation import assign, conform
+from static_optim.runtime.allocation import assign, conform, initial_value
 from static_optim.runtime.loans import Loans
 from static_optim.runtime.members import Owner
 from static_optim.runtime.state_table import StateTable, is_initial
@@ -107,7 +107,9 @@ class Checkpoint:
             if STEP in saved or STEP in held:
                 conform(held, specs, param)
                 held.own = tuple(specs)
-                writes += [(held[name], saved.get(name, specs[name].initial)) for name in specs]
+                writes += [
+                    (held[name], saved.get(name, initial_value(specs[name]))) for name in specs
+                ]
 
         writes = [(live, value) for live, value in writes if not loans.is_of(value, live)]
         loans.recall(live for live, _ in writes)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from static_optim import torch_private
-from static_optim.hyperparameters import Mirror
+from static_optim.program.settings import DeviceSettings
 from static_optim.rules.algorithm import Algorithm
 from static_optim.rules.ranges import Ranges, checked
 from static_optim.runtime.watched import WatchedDict
@@ -33,7 +33,7 @@ class ParamGroup(WatchedDict):
         self.version = 0
         # For a setting of its own: its value, and that of the whole optimizer, as they were given
         self.proportions: dict[str, tuple[float, float]] = {}
-        self._mirrors: dict[tuple[type[Algorithm], tuple[str, ...], torch.device], Mirror] = {}
+        self._copies: dict[tuple[type[Algorithm], Any, torch.device], DeviceSettings] = {}
 
     @classmethod
     def of(cls: type[Kind], group: dict[str, Any]) -> Kind:
@@ -43,18 +43,21 @@ class ParamGroup(WatchedDict):
             stand_in = _stand_ins[cls, id(group)] = cls(group)
         return stand_in
 
-    def mirror(
+    def on_device(
         self, algorithm: type[Algorithm], names: tuple[str, ...], device: torch.device
-    ) -> Mirror:
+    ) -> DeviceSettings:
         """These settings on a device. The group must have been validated."""
         key = algorithm, names, device
-        if key not in self._mirrors:
-            self._mirrors[key] = self.new_mirror(algorithm.ranges, device)
-        mirror = self._mirrors[key]
-        mirror.constants = {name: self[name] for name in names if name not in algorithm.ranges}
+        if key not in self._copies:
+            self._copies[key] = self.new_settings(algorithm.ranges, device)
+        settings = self._copies[key]
+        settings.constants = {key: self.flag(key) for key in names if key not in algorithm.ranges}
         for name in algorithm.ranges:
-            self._send(name, algorithm, mirror)
-        return mirror
+            self._send(name, algorithm, settings)
+        return settings
+
+    def flag(self, key: str) -> Any:
+        return self[key]
 
     def share_of(self, key: str, scheduled: Any) -> Any:
         """What this group gets of a value that a schedule gives to the whole optimizer."""
@@ -63,27 +66,27 @@ class ParamGroup(WatchedDict):
         own, whole = self.proportions[key]
         return scheduled * (own / whole) if whole else own
 
-    def new_mirror(self, ranges: Ranges, device: torch.device) -> Mirror:
-        return Mirror(ranges, device)
+    def new_settings(self, ranges: Ranges, device: torch.device) -> DeviceSettings:
+        return DeviceSettings(ranges, device)
 
     @torch_private.never_traced
     def changed(self, key: Any, previous: Any) -> None:
-        for (algorithm, names, _), mirror in self._mirrors.items():
+        for (algorithm, names, _), settings in self._copies.items():
             if key in algorithm.ranges:
-                served = self._send(key, algorithm, mirror)
+                served = self._send(key, algorithm, settings)
                 if not served or self._calls_for_state(algorithm, key, previous):
                     self.version += 1
             elif (key in names or key == "param_names") and self.get(key) is not previous:
                 self.version += 1
 
-    def _send(self, name: str, algorithm: type[Algorithm], mirror: Mirror) -> bool:
+    def _send(self, name: str, algorithm: type[Algorithm], settings: DeviceSettings) -> bool:
         """Returns whether a step that is already planned reads the number right."""
         try:
             value = checked(name, self.get(name), algorithm.ranges[name])
         except ValueError:
             return False
         self.store(name, value)
-        return mirror.write(name, value)
+        return settings.write(name, value)
 
     def _calls_for_state(self, algorithm: type[Algorithm], key: str, previous: Any) -> bool:
         """Leaving zero can, as momentum does."""
@@ -102,13 +105,14 @@ class TracedGroup:
     Dynamo cannot be trusted with a dict subclass, so the rest is read from the group's origin.
     """
 
-    def __init__(self, origin: dict[str, Any], mirror: Mirror, token: str, index: int) -> None:
-        self._origin, self._mirror, self._token, self._index = origin, mirror, token, index
+    def __init__(self, plan: Any, token: str, index: int) -> None:
+        self._origin, self._settings = plan.origins[index], plan.settings[index]
+        self._token, self._index = token, index
 
     def __getitem__(self, key: str) -> Any:
         if key == "params":
             return tuple(self._origin[key])  # an edit here would come after the step in the graph
-        return self._mirror.read()[key] if key in self._mirror.positions else self._origin[key]
+        return self._settings.read()[key] if key in self._settings.positions else self._origin[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         _write_outside_the_graph(self._token, self._index, key, value)

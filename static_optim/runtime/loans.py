@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.distributed.layout import local
+from static_optim.backends.dtensor.layout import local
 
 
 class _Loan(NamedTuple):

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from static_optim.distributed import layout
-from static_optim.engine.program import count_sums
-from static_optim.engine.slots import Slot
+from static_optim.backends.dtensor import layout
 from static_optim.options import Configuration
+from static_optim.program.graph import Unsupported
+from static_optim.program.slots import Slot, Task
+from static_optim.program.tracing import trace
 from static_optim.rules.algorithm import Algorithm, Group
 from static_optim.rules.precision import HALF_DTYPES
 from static_optim.rules.state import RESIDUAL, STEP, State
-from static_optim.runtime.allocation import allocate, check_shapes, conform
+from static_optim.runtime.allocation import allocate, assign, check_shapes, conform, initial_value
 from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.state_table import Entry, StateTable, is_initial
 
@@ -32,6 +33,7 @@ class Owner(Protocol):
     def _algorithm_of(self, group: Group) -> type[Algorithm]: ...
     def _settings_of(self, group: Group) -> dict[str, Any]: ...
     def _state_of(self, param: Tensor, group: Group) -> dict[str, State]: ...
+    def _complete(self, slot: Slot) -> None: ...
 
 
 class Member(NamedTuple):
@@ -159,17 +161,45 @@ def provide(member: Member, held: Entry, moves: bool) -> None:
 
 
 def make_slot(owner: Owner, member: Member) -> Slot:
-    held, settings = owner._state[member.param], tuple(owner._settings_of(member.group))
+    _, param, group, algorithm, specs = member
+    held, names = owner._state[param], tuple(owner._settings_of(group))
+    anchors = tuple(key for key, spec in specs.items() if isinstance(spec.initial, str))
     slot = Slot(
         member.name,
-        member.param,
-        state={key: held[key] for key in member.specs},
-        scalars=tuple(key for key, spec in member.specs.items() if spec.shape == ()),
-        elementwise=tuple(key for key, spec in member.specs.items() if spec.shape is None),
-        mirror=member.group.mirror(member.algorithm, settings, member.param.device),
-        rule=member.algorithm.rule,
+        param,
+        state={key: held[key] for key in specs},
+        scalars=tuple(key for key, spec in specs.items() if spec.shape == ()),
+        elementwise=tuple(key for key, spec in specs.items() if spec.shape is None),
+        settings=group.on_device(algorithm, names, param.device),
+        algorithm=algorithm,
+        task=Task(algorithm.rule, anchors=anchors),
     )
-    if (sharder := hidden_sharder(owner, slot.param)) and count_sums(slot, None) != 0:
+    owner._complete(slot)
+    if (sharder := hidden_sharder(owner, param)) and not _is_elementwise(slot):
         obstacle = _cannot_see("rules that are not elementwise", sharder)
-        raise ValueError(f"{member.algorithm.__name__} cannot update {slot.name}: {obstacle}")
+        raise ValueError(f"{algorithm.__name__} cannot update {slot.name}: {obstacle}")
     return slot
+
+
+def _is_elementwise(slot: Slot) -> bool:
+    try:
+        return trace(slot).is_elementwise
+    except Unsupported:
+        return False
+
+
+def refresh(owner: Owner, member: Member) -> None:
+    """State whose initial value was made from the parameter follows it until the first step."""
+    held, param = owner._state[member.param], member.param
+    derived = [
+        key
+        for key, spec in member.specs.items()
+        if spec.shape is None
+        and isinstance(spec.initial, Tensor)
+        and spec.initial.shape == param.shape
+    ]
+    captured = param.is_cuda and derived and torch.cuda.is_current_stream_capturing()
+    if derived and held.is_initial() and param.device.type != "lazy" and not captured:
+        specs = owner._state_of(param, member.group)
+        for key in derived:
+            assign(held[key], initial_value(specs[key]))

@@ -1,45 +1,51 @@
 """Everything about a step that is the same from one step to the next."""
 
 import hashlib
+from dataclasses import replace
 from itertools import chain
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
-from static_optim.distributed.layout import local, placement_of
-from static_optim.engine.dispatch import Batch, Path, choose, eager_batches, traced_batches
-from static_optim.engine.listwise import compiled_batches
-from static_optim.engine.memory import is_ordinary, turns
-from static_optim.engine.plain import total
-from static_optim.engine.slots import Control, Gradients, Slot, share
-from static_optim.engine.snapshot import AttachedGradients, Watch
-from static_optim.hyperparameters import Mirror
+from static_optim.backends.dtensor.layout import local, placement_of
 from static_optim.options import Backend
-from static_optim.rules.algorithm import Rule
+from static_optim.program.meetings import sum_of
+from static_optim.program.memory import is_ordinary, turns
+from static_optim.program.settings import DeviceSettings
+from static_optim.program.slots import AttachedGradients, Control, Gradients, Slot, Task
+from static_optim.rules.algorithm import Hyperparameters, Tensors, Update
+from static_optim.rules.primitives import total
+from static_optim.rules.state import STEP
+from static_optim.runtime import dispatch
+from static_optim.runtime.dispatch import Mode, Path
 from static_optim.runtime.groups import ParamGroup
+
+# A job is one of these two, or the name of another rule of an algorithm's, which counts no step.
+RULE, MEASURE = "rule", "_measure"
 
 
 class Plan:
-    """The slots, the runners that serve them, and cheap tests that both are still right."""
+    """The slots, the schedules that serve them, and cheap tests that both are still right."""
 
     def __init__(
         self,
         groups: list[ParamGroup],
-        mirrors: list[Mirror],
+        settings: list[DeviceSettings],
         slots: list[Slot],
         idle: list[Tensor],
         backend: Backend,
     ) -> None:
         self.slots, self.idle, self.backend = slots, idle, backend
-        self.groups, self.mirrors = list(groups), mirrors
+        self.groups, self.settings = list(groups), settings
         self.origins = [group.origin for group in groups]
         self.members = _members(groups)
         self.params = [slot.param for slot in slots]
         self.has_run = self.is_marked = False
-        self._eager: dict[Rule | None, list[Batch]] = {}
+        self._schedules: dict[tuple[str, Mode], list[Any]] = {}
         written = [map(local, (slot.param, *slot.state.values())) for slot in slots]
         for slot, turn in zip(slots, turns(written), strict=True):
             slot.turn = turn
@@ -47,7 +53,7 @@ class Plan:
         self._outline = _outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
         self._ordinary = all(map(is_ordinary, self.params))
-        self._watch: Watch | None = None
+        self._watch: Any = None
         self._checked: list[bytes] | None = None  # the snapshot that last passed the checks
         if self._ordinary:
             state = [tensor for slot in slots for tensor in slot.state.values()]
@@ -56,7 +62,9 @@ class Plan:
             self._unchanged = torch_private.layout_check(self.params)
             on_gpu = any(param.is_cuda for param in self.params)
             if backend == "triton" or (backend == "auto" and on_gpu):
-                self._watch = Watch(state)
+                self._watch = dispatch.watch(state)
+
+    # Gradients
 
     def gradients(self, groups: list[Any]) -> Gradients | None:
         """This step's gradients, or None if the optimizer has changed and needs a new plan."""
@@ -71,7 +79,7 @@ class Plan:
         return gradients
 
     def _checked_gradients(self, groups: list[Any]) -> Gradients | None:
-        if not _identical(_members(groups), self.members):
+        if not all(map(is_, _members(groups), self.members)):
             return None
         if any(param.grad is not None for param in self.idle):
             return None
@@ -101,56 +109,77 @@ class Plan:
                 raise ValueError(f"the gradient of {slot.name} has another shape or device")
         return Gradients(tensors, False)
 
-    def batches(self, rule: Rule | None = None) -> list[Batch]:
-        if torch.compiler.is_dynamo_compiling():
-            return getattr(self, compiled_name(rule))
-        if torch_private.is_intercepted():
-            return traced_batches(self.slots, rule)
-        if rule not in self._eager:
-            self._eager[rule] = eager_batches(self.slots, rule, self.backend)
-        return self._eager[rule]
+    # Work
 
-    def prepare_to_compile(self, rule: Rule | None) -> None:
+    def schedules(self, job: str = RULE) -> list[Any]:
+        if is_dynamo_compiling():
+            return getattr(self, f"_compiled_{job}")
+        key = job, Mode.INTERCEPTED if torch_private.is_intercepted() else Mode.EAGER
+        if key not in self._schedules:
+            self._schedules[key] = self._build(*key)
+        return self._schedules[key]
+
+    def prepare_to_compile(self, job: str) -> None:
         """Keeps what traced code needs in an attribute: Dynamo would miss a new entry in a dict."""
-        if not hasattr(self, name := compiled_name(rule)):
-            setattr(self, name, self._for_compiler(rule))
+        if not hasattr(self, f"_compiled_{job}"):
+            setattr(self, f"_compiled_{job}", self._build(job, Mode.COMPILED))
             self.signature = _signature(self.slots)
 
-    def _for_compiler(self, rule: Rule | None) -> Any:
-        return compiled_batches(self.slots, rule)
+    def _build(self, job: str, mode: Mode) -> list[Any]:
+        count, backend = len(self.slots), self.backend
+        if job == MEASURE:
+            parts = [{i: _measuring(self.slots[i]) for i in own} for own in self._measured_apart()]
+            return [each for own in parts for each in dispatch.schedules(own, count, backend, mode)]
+        slots = {
+            index: slot
+            if job == RULE
+            else replace(slot, task=slot.task._replace(rule=rule, counts=False))
+            for index, slot in enumerate(self.slots)
+            if (rule := getattr(slot.algorithm, job, None))
+        }
+        return dispatch.schedules(slots, count, backend, mode)
 
-    def sum_of_squares(self, gradients: Gradients, multiplier: Tensor | None) -> Tensor | None:
-        sums = [
-            batch.runner.sum_of_squares(share(gradients, batch.indices), multiplier)
-            for batch in self.batches()
-        ]
-        return total([term for term in sums if term is not None])
+    def apply(self, gradients: Gradients, control: Control, job: str = RULE) -> None:
+        for schedule in self.schedules(job):
+            schedule.run(gradients, control)
 
-    def apply(self, gradients: Gradients, control: Control, rule: Rule | None = None) -> None:
-        """Take a step with each slot's own rule, or apply `rule` without counting a step."""
-        for batch in self.batches(rule):
-            batch.runner.run(share(gradients, batch.indices), control)
+    def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
+        """Of the multiplied gradients, or None if there are none."""
+        terms = [x for each in self.schedules(MEASURE) for x in each.sums(gradients, control)]
+        return sum_of(terms) if len(terms) > 0 else None
+
+    def _measured_apart(self) -> list[list[int]]:
+        return [list(range(len(self.slots)))]
 
     def on_any_rank(self, flag: Tensor) -> Tensor:
         """Whether the flag is set on any of the ranks that share the parameters."""
         return flag
 
-    def paths(self) -> list[Path]:
-        return [choose(slot, None, self.backend)[1] for slot in self.slots]
+    def paths(self, device: torch.device | None) -> list[Path]:
+        return [dispatch.choose(slot, self.backend, Mode.EAGER, device)[1] for slot in self.slots]
 
 
-def compiled_name(rule: Rule | None) -> str:
-    return "_compiled" if rule is None else f"_compiled_{rule.__name__}"
+def _measuring(slot: Slot) -> Slot:
+    state, task = {STEP: slot.state[STEP]}, Task(_measure, counts=False)
+    return Slot(
+        slot.name, local(slot.param), state, (STEP,), (), slot.settings, slot.algorithm, task
+    )
+
+
+def _measure(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    total(grad * grad)
+    return param, {}
 
 
 def _signature(slots: list[Slot]) -> str:
     """Equal for plans that one graph can serve. Dynamo does not guard generated functions."""
-    mirrors = {mirror: n for n, mirror in enumerate(dict.fromkeys(slot.mirror for slot in slots))}
-    settings = [(mirror.constants, mirror.positions) for mirror in mirrors]
+    groups = {each: n for n, each in enumerate(dict.fromkeys(slot.settings for slot in slots))}
+    flags = [(each.constants, each.positions) for each in groups]
     parts = [
-        (id(s.rule), mirrors[s.mirror], s.turn, list(s.state), placement_of(s.param)) for s in slots
+        (s.task, groups[s.settings], s.turn, list(s.state), s.param.shape, placement_of(s.param))
+        for s in slots
     ]
-    return hashlib.sha256(repr((settings, parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((flags, parts)).encode()).hexdigest()
 
 
 def _outline(groups: list[Any]) -> list[tuple[int, int, int]]:
@@ -159,10 +188,6 @@ def _outline(groups: list[Any]) -> list[tuple[int, int, int]]:
 
 def _members(groups: list[Any]) -> list[Tensor]:
     return list(chain.from_iterable(group["params"] for group in groups))
-
-
-def _identical(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(is_, a, b))
 
 
 def _describe(param: Tensor) -> tuple[Any, ...]:

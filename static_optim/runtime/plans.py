@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from static_optim.distributed.layout import is_dtensor
-from static_optim.engine.slots import Gradients, Slot
-from static_optim.hyperparameters import Mirror
+from static_optim.backends.dtensor.layout import is_dtensor
 from static_optim.options import Backend
-from static_optim.rules.algorithm import Rule
+from static_optim.program.settings import DeviceSettings
+from static_optim.program.slots import Gradients, Slot
 from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.plan import Plan
+from static_optim.runtime.sharded import ShardedPlan
 
 # DeepSpeed steps one group or shard at a time, which takes a plan for each. Together, plans may
 # cover each parameter this many times.
@@ -21,8 +21,8 @@ class Plans:
     def __init__(self) -> None:
         self.current: Plan | None = None
         self._others: dict[tuple[int, ...], Plan] = {}
-        # Compiled code looks for these rules' runners on whichever plan is current.
-        self.compiled_rules: set[Rule | None] = set()
+        # Compiled code looks for these jobs' schedules on whichever plan is current.
+        self.compiled_jobs: set[str] = set()
 
     def clear(self) -> None:
         self.current = None
@@ -41,18 +41,16 @@ class Plans:
     def add(
         self,
         groups: list[ParamGroup],
-        mirrors: list[Mirror],
+        settings: list[DeviceSettings],
         slots: list[Slot],
         idle: list[Tensor],
         backend: Backend,
         stateful: int,
     ) -> Plan:
-        from static_optim.distributed.plan import ShardedPlan
-
         kind = ShardedPlan if any(is_dtensor(slot.param) for slot in slots) else Plan
-        plan = kind(groups, mirrors, slots, idle, backend)
+        plan = kind(groups, settings, slots, idle, backend)
         if backend == "triton":
-            plan.batches()  # refuses now what it cannot serve
+            plan.schedules()  # refuses now what it cannot serve
         self._switch_to(plan)
         self._others.pop(_key(plan.groups, plan.members), None)
         excess = sum(1 + len(each.slots) for each in self._others.values()) - _OVERLAP * stateful

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.distributed.layout import local
+from static_optim.backends.dtensor.layout import local
 from static_optim.runtime.watched import WatchedDict
 
 

@@ -22,7 +22,7 @@ from tests.cerebras.support import every_optimizer, in_own_process
 def test_class_is_theirs_and_ours(name):
     ours, static = getattr(static_optim, name), getattr(backend, f"Static{name}")
     assert issubclass(static, cstorch.optim.Optimizer) and issubclass(static, ours)
-    assert static.rule is ours.rule and static.checkpoint_name() == ours.checkpoint_name()
+    assert static.direction is ours.direction and static.checkpoint_name() == ours.checkpoint_name()
     assert inspect.signature(static) == inspect.signature(ours)
     assert pickle.loads(pickle.dumps(static)) is backend.for_cerebras(static) is static
 

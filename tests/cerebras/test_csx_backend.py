@@ -24,6 +24,7 @@ from tests.cerebras.support import (
     values,
     workload_for,
 )
+from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
 
 FORWARD_AND_BACKWARD_PRODUCTS = 5  # of two layers, the first of which needs no input gradient
 
@@ -223,3 +224,8 @@ def test_curvature_of_a_convolution_lowers():
     assert_static(
         static_optim.KFAC, arguments=arguments, workload=workload, backends="cerebras", steps=3
     )
+
+
+@pytest.mark.parametrize("algorithm", [RowNormalisedMuon, EveryPrimitive])
+def test_a_users_rule_with_primitives_lowers(algorithm):
+    assert_static(algorithm, backends="cerebras", workload=workload_for("Muon"), steps=3)

@@ -5,56 +5,11 @@ import torch
 from torch import nn
 
 from static_optim import SGD, AdamW, Lamb
-from static_optim.authoring import NON_NEGATIVE, Optimizer, State
-from static_optim.engine.program import trace
-from static_optim_backends.cuda import launch, phases
-from static_optim_backends.cuda.operators import OPERATORS
+from static_optim.program.graph import Source
+from static_optim.program.tracing import trace
+from static_optim_backends.cuda import launch, stages
+from tests.rules.examples import with_rule
 from tests.support import DEVICE, on_path, parameters, set_gradients, snapshot
-
-EXPRESSIONS = [
-    lambda x, y, s: torch.add(x, y, alpha=2) - torch.sub(x, s, alpha=3) * (1 - y) / (2 + s),
-    lambda x, y, s: torch.addcmul(x, x, y, value=2) + torch.addcdiv(x, x, y) + x.lerp(y, 0.3),
-    lambda x, y, s: x % y + (-s.int() % 2) + x.floor() + y.ceil() - x.sign(),
-    lambda x, y, s: x**3 + x.abs() ** y + 2**y + x**0 + x.square() + y.abs() ** 0.5 + (-s) ** 3,
-    lambda x, y, s: x.abs().rsqrt() + y.reciprocal() + y.exp() + x.abs().log() + y.abs().sqrt(),
-    lambda x, y, s: (x * 1e-6).expm1() * 1e6 + (y * 1e-6).log1p() * 1e6 + x.tanh(),
-    lambda x, y, s: x.clamp(-0.5, 0.5) + x.clamp(max=s) + y.clamp_min(0) + y.clamp_max(-0.1),
-    lambda x, y, s: x.minimum(y) * x.maximum(y) + x.masked_fill(y > 0, 3) + x.clone().detach(),
-    lambda x, y, s: torch.where((x < y) & ~(x <= 0) | (y >= s), 2.0, y) + (x == y) + (s != 3),
-    lambda x, y, s: x.logical_and(y > 0) * 1.0 + (x > 0).logical_or(y < 0) + (x > 0).logical_not(),
-    lambda x, y, s: torch.zeros_like(x) + torch.ones_like(y) * torch.full_like(x, 3) - x,
-    lambda x, y, s: y.log().isnan() * 1.0 + y.log().maximum(x).isfinite() + x.half().float(),
-]
-
-
-class Evaluate(Optimizer):
-    ranges = {"lr": NON_NEGATIVE}
-
-    def __init__(self, params, **options):
-        super().__init__(params, dict(lr=3.0), **options)
-
-    @staticmethod
-    def declare(param, group):
-        return {f"result{index}": State() for index in range(len(EXPRESSIONS))}
-
-    @staticmethod
-    def rule(param, grad, state, hp):
-        return param, {f"result{i}": f(param, grad, hp["lr"]) for i, f in enumerate(EXPRESSIONS)}
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_every_operator_matches_torch():
-    runs = []
-    for path in ("eager", "triton"):
-        params = parameters([(200,)])
-        set_gradients(params, 0)
-        optimizer, step = on_path(path, Evaluate, params)
-        step()
-        runs.append(snapshot(optimizer))
-    torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-5)
-    nodes = trace(optimizer._gather()[0].slots[0], Evaluate.rule, True).nodes
-    used = {node.target.overloadpacket.__name__ for node in nodes if node.op == "call_function"}
-    assert OPERATORS.keys() - used <= {"alias", "detach", "square"}  # tracing rewrites these
 
 
 def channels_last(tensor):
@@ -109,13 +64,30 @@ def test_views_are_updated_and_their_neighbours_are_not():
 
 def test_launches_do_not_grow_with_tensors_or_groups(monkeypatch):
     launches = []
-    monkeypatch.setattr(launch.Kernel, "__call__", lambda *_, **__: launches.append(count))
+    SGD(parameters(), backend="triton")  # the first makes sure that a kernel can be launched
+    for kind in (launch.Kernel, launch.GeneratedKernel):
+        monkeypatch.setattr(kind, "__call__", lambda *_, **__: launches.append(count))
     for count in (1, 40):
         params = parameters([(size + 1, 2) for size in range(count)])
         set_gradients(params, 0)
         groups = [{"params": [param], "lr": index} for index, param in enumerate(params)]
         Lamb(groups, backend="triton").step()
     assert launches.count(1) == launches.count(40) == 5
+
+
+def test_a_kernel_that_does_not_compile_is_refused_before_the_step(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("PassManager::run failed")
+
+    SGD(parameters(), backend="triton")
+    monkeypatch.setattr(launch.GeneratedKernel, "_compile", fail)
+    algorithm = with_rule(lambda param, grad, state, hp: (param - 1.2345 * grad, {}))
+    with pytest.warns(match="take longer"), pytest.raises(ValueError, match="PassManager"):
+        algorithm(parameters(), backend="triton")
+    params = parameters()
+    set_gradients(params, 0)
+    algorithm(params).step()
+    torch.testing.assert_close(params[0], parameters()[0] - 1.2345 * params[0].grad)
 
 
 def test_each_group_gets_its_own_settings():
@@ -129,12 +101,13 @@ def test_each_group_gets_its_own_settings():
 
 
 def test_lambs_second_pass_reads_the_new_moments_and_not_the_gradient():
-    program = trace(Lamb(parameters())._gather()[0].slots[0], Lamb.rule, True)
-    first, second = phases.split(program)
-    assert (set(first.stores), set(second.stores)) == ({"exp_avg", "exp_avg_sq"}, {"param"})
-    assert "grad" not in {
-        program.inputs[node].kind for node in second.body if node in program.inputs
-    }
+    program = trace(Lamb(parameters())._gather()[0].slots[0])
+    first, second = stages.split(program)
+    assert [set(stage.sweeps[0].stores) for stage in (first, second)] == [
+        {"exp_avg", "exp_avg_sq"},
+        {"param"},
+    ]
+    assert Source("grad") not in [node.op for node in second.leaves(second.values)]
 
 
 def test_autograd_notices_a_weight_that_a_kernel_has_changed():

@@ -1,11 +1,12 @@
-"""The hand-written kernels against float64. A GPU also takes the sizes that real models have."""
+"""The kernels for matrices against float64. A GPU also takes the sizes that real models have."""
 
 import pytest
 import torch
 from torch import nn
 
 from static_optim import Adafactor, Muon, Sinkhorn
-from static_optim_backends.cuda import staged, symmetric
+from static_optim.runtime import dispatch
+from static_optim_backends.cuda import products, symmetric
 from tests import formulas
 from tests.support import (
     DEVICE,
@@ -78,7 +79,7 @@ def test_muon_stays_bounded_on_a_gradient_of_rank_one_or_zero(shape):
     [((6, 4, 2, 2), {}), ((2, 6, 16), dict(stacked=True)), ((8, 24), dict(heads=2, maximize=True))],
 )
 def test_muon_in_chunks_with_an_idle_parameter_equals_the_rule(shape, settings, monkeypatch):
-    monkeypatch.setattr(staged, "CHUNK", 2 * torch.Size(shape).numel())
+    monkeypatch.setattr(dispatch, "STACKED", 2 * torch.Size(shape).numel())
     runs = []
     for backend in ("plain", "triton"):
         params = [nn.Parameter(0 * param.detach()) for param in parameters([shape] * 3)]
@@ -128,3 +129,20 @@ def test_adafactor_with_groups_idle_parameters_and_a_skipped_step(shape, setting
             optimizer.step()
         runs.append(snapshot(optimizer))
     torch.testing.assert_close(*runs)
+
+
+@pytest.mark.parametrize("layout", ["itself", "rows", "columns"])
+@pytest.mark.parametrize("size", [16, 21, *on_gpu(1024, 1027)])
+def test_an_approximate_product_has_11_bits_and_float32s_range(size, layout, monkeypatch):
+    monkeypatch.setattr(products, "LARGE", 0)
+    if DEVICE == "cpu":  # whose bmm has no out_dtype
+        monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype: a.float() @ b.float())
+    left, right = random_tensors([(2, size, size + 16)] * 2, 0)
+    left = left * torch.logspace(-15, 15, size, device=DEVICE)[:, None]
+    right = dict(itself=left.mT, rows=right.mT.contiguous(), columns=right.mT)[layout]
+    scale = left.double().norm(dim=2, keepdim=True) * right.double().norm(dim=1, keepdim=True)
+    errors = [
+        ((products.matmul(left, right, approximate) - left.double() @ right.double()) / scale).abs()
+        for approximate in (False, True)
+    ]
+    assert errors[0].max() < 1e-5 < errors[1].max() < 1e-3

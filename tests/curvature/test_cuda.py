@@ -1,4 +1,4 @@
-"""What only a GPU does: counting steps on the host, replaying, and TF32."""
+"""What only a GPU does: counting steps on the host, and replaying."""
 
 import copy
 
@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from static_optim import Hadron
-from static_optim.curvature.products import fast_product
 from tests.curvature.common import (
     assert_identical,
     assert_same_run,
@@ -33,11 +32,14 @@ def test_a_model_moved_to_the_gpu_trains_as_on_the_cpu(algorithm):
 
 
 @both
-def test_replays_follow_schedules_checkpoints_and_missing_gradients(algorithm):
-    runs = []
-    for backend in ("auto", "plain"):
-        model = network().cuda()
-        optimizer = algorithm(model, backend=backend, max_grad_norm=0.5, **SETTINGS)
+def test_replays_follow_schedules_checkpoints_and_missing_gradients(algorithm, monkeypatch):
+    runs, replays, replay = [], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it is not deterministic
+    for fewest in (1, 1000):
+        monkeypatch.setattr("static_optim_backends.cuda.replay.FEWEST_BUCKETS", fewest)
+        model = network(torch.float32).cuda()
+        optimizer = algorithm(model, max_grad_norm=0.5, **SETTINGS)
         for step in range(9):
             optimizer.param_groups[0].update(lr=0.01 * (step + 1), damping=0.1 / (step + 1))
             train(model[:4] if step == 4 else model, optimizer, 1, start=step)
@@ -46,7 +48,7 @@ def test_replays_follow_schedules_checkpoints_and_missing_gradients(algorithm):
             if step == 5:
                 optimizer.load_state_dict(saved)
         runs.append(optimizer)
-    assert runs[0]._replay.graph is not None
+    assert replays
     assert_same_run(*runs, tolerance=1e-6)
 
 
@@ -100,13 +102,3 @@ def test_large_layers_give_the_same_bits_on_every_run():
         train(model, optimizer, 5, shape=(512, 1024))
         snapshots.append(snapshot(optimizer))
     assert_identical(*snapshots)
-
-
-def test_tf32_is_used_for_one_product_only():
-    matrix = torch.randn(1024, 1024, device="cuda")
-    exact = matrix.double() @ matrix.double()
-    fast, after = fast_product(matrix, matrix), matrix @ matrix
-    assert (
-        (after - exact).norm() / exact.norm() < 1e-5 < (fast - exact).norm() / exact.norm() < 1e-3
-    )
-    assert torch.get_float32_matmul_precision() == "highest"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from static_optim.linalg.eigenbasis import EXPONENTIAL, LARGEST_ANGLE, decompose, track
+from static_optim.rules.eigenbasis import EXPONENTIAL, LARGEST_ANGLE, track_eigenbasis
 
 SIZE = 48
 
@@ -26,9 +26,9 @@ def test_tracking_converges_and_stays_orthogonal(name):
     matrix, identity = awkward_matrices()[name][None], torch.eye(SIZE)[None]
     basis = identity
     for _ in range(25):
-        values, basis = track(matrix, basis, sweeps=3)
+        values, basis = track_eigenbasis(matrix, basis, sweeps=3)
         assert (basis.mT @ basis - identity).abs().max() < 1e-4
-    exact = decompose(matrix)[0]
+    exact = torch.linalg.eigvalsh(matrix.double())
     assert (values.sort().values - exact).abs().max() < 1e-3 * exact.max()
     assert (basis * values @ basis.mT - matrix).abs().max() < 1e-3 * exact.max()
 
@@ -36,7 +36,7 @@ def test_tracking_converges_and_stays_orthogonal(name):
 @pytest.mark.parametrize("scale", [0.0, 1.0])
 def test_a_multiple_of_the_identity_is_left_alone(scale):
     identity = torch.eye(4)[None]
-    values, basis = track(scale * identity, identity, sweeps=3)
+    values, basis = track_eigenbasis(scale * identity, identity, sweeps=3)
     assert torch.equal(basis, identity)
     assert torch.equal(values, torch.full((1, 1, 4), scale))
 

@@ -3,7 +3,7 @@
 import pytest
 from torch.distributed.tensor import Replicate, Shard
 
-from static_optim.distributed import muon
+from static_optim.rules import matrices
 from tests.distributed.common import LAYOUTS, RULES, Twins, collectives
 
 ROWS, COLUMNS = LAYOUTS[2]
@@ -59,16 +59,17 @@ def test_adafactor_takes_two_all_reduces(world):
 @on_four
 @pytest.mark.parametrize(("layout", "axes"), [(LAYOUTS[4][0], 1), (BOTH_AXES, 2)])
 def test_muon_gathers_each_matrix_once_and_shares_the_work(world, layout, axes):
-    orthogonalised, original = [], muon.orthogonal_update
+    orthogonalised, original = [], matrices.as_matrices
 
-    def noting(direction, hp):
-        orthogonalised.append(tuple(direction.shape))
-        return original(direction, hp)
+    def noting(stack, matrix):
+        if stack.ndim == 3:  # not the one that is traced, nor the reference's
+            orthogonalised.append(tuple(stack.shape))
+        return original(stack, matrix)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(muon, "orthogonal_update", noting)
+        patch.setattr(matrices, "as_matrices", noting)
         seen = one_step("Muon", [((8, 4), layout), ((8, 12), layout)] * world)
-    assert orthogonalised == [(8, 12), (8, 4)] * 2  # on every rank, in each of two steps
+    assert orthogonalised == [(1, 8, 12), (1, 8, 4)] * 2  # on every rank, in each of two steps
     assert seen == [("all_to_all", 8 * 12)] * 2 * axes + [("all_to_all", 8 * 4)] * 2 * axes
 
 

@@ -7,9 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
-from static_optim.distributed.collectives import exchange
-from static_optim.distributed.layout import Layout, mesh_axis
-from static_optim.distributed.runners import KernelSums
+from static_optim.backends.dtensor.collectives import exchange, sum_over_ranks
+from static_optim.backends.dtensor.layout import mesh_axis
 from tests.distributed.common import assert_same_run
 from tests.distributed.test_models import VOCABULARY, Model, optimizer_for
 
@@ -43,6 +42,4 @@ def test_fsdp_steps_through_the_kernels(mesh, name):
 def test_nccl_takes_our_collectives(mesh):
     axis, values = mesh_axis(mesh, 0), torch.randn(2, 3, device="cuda")
     assert torch.equal(exchange(values[:1], (axis,)), values[:1])
-    sums = values.clone()
-    KernelSums([Layout((4,), [axis], [0])] * 2 + [Layout((4,))], sums.device).all_reduce(sums)
-    assert torch.equal(sums, values)
+    assert torch.equal(sum_over_ranks([values], [(axis,)], "MAX")[0], values)

@@ -9,7 +9,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import static_optim
 from static_optim.authoring import NON_NEGATIVE, State
-from tests.distributed.common import LAYOUTS, RULES, Twins, build, collectives, mesh_of, shard
+from tests.distributed.common import (
+    LAYOUTS,
+    RULES,
+    Twins,
+    build,
+    collectives,
+    mesh_of,
+    shard,
+    whole,
+)
+from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
+from tests.rules.random_rules import COUNT, RATE, random_rule
 
 ROWS, COLUMNS = LAYOUTS[2]
 on_two = pytest.mark.parametrize("world", [2])
@@ -112,15 +123,15 @@ def optimizer_with(direction):
 
 
 DIRECTIONS = {
-    "size": (lambda m, s: (m / m.numel(), {}), "sums"),
+    "size": (lambda m, s: (m / m.numel(), {}), "nothing"),
     "norm": (lambda m, s: (m / m.norm(), {}), "sums"),
     "count": (lambda m, s: (m / (m > 0).sum(), {}), "sums"),
     "centred": (lambda m, s: (m - m.mean(0) - m.mean(1, keepdim=True), {}), "sums"),
-    "peak": (lambda m, s: (m / m.abs().max(), {}), "gathered"),
-    "position": (lambda m, s: (m * torch.arange(25, device=m.device).view(5, 5), {}), "gathered"),
-    "column": (lambda m, s: (m * torch.arange(5, device=m.device), {}), "shards"),
+    "peak": (lambda m, s: (m / m.abs().max(), {}), "sums"),
+    "position": (lambda m, s: (m * torch.arange(25, device=m.device).view(5, 5), {}), "nothing"),
+    "column": (lambda m, s: (m * torch.arange(5, device=m.device), {}), "nothing"),
     "transposed": (lambda m, s: (m + m.T, {}), "gathered"),
-    "crossed": (lambda m, s: (m * m.sum(1) * m.sum(0, keepdim=True), {}), "gathered"),
+    "crossed": (lambda m, s: (m * m.sum(1) * m.sum(0, keepdim=True), {}), "sums"),
     "in place": (lambda m, s: (m.clone().div_(m.norm()), {}), "gathered"),
     "whole state": (lambda m, s: (m, {"rows": s["rows"] + m.sum(1) + m.sum(0)}), "gathered"),
     "product": (lambda m, s: (s["gram"] @ m, {"gram": s["gram"] + m @ m.T}), "gathered"),
@@ -133,7 +144,40 @@ def test_any_rule_is_right(world, kind):
     direction, way = DIRECTIONS[kind]
     twins = Twins(optimizer_with(direction), [((5, 5), ROWS), ((5, 5), COLUMNS)]).train()
     twins.assert_agree()
-    assert all(way in path.reason for path in twins.optimizer.paths()), twins.optimizer.paths()
+    for reason in (path.reason for path in twins.optimizer.paths()):
+        assert reason == "it is on cpu" if way == "nothing" else way in reason, reason
+
+
+@on_both
+def test_a_total_random_bits_and_periodic_work_ignore_the_sharding(world):
+    specs = [((5, 7), layout) for layout in (*LAYOUTS[world], None)] + [((1, 3), LAYOUTS[world][0])]
+    Twins(EveryPrimitive, specs).train().assert_agree()
+
+
+@on_both
+def test_row_normalised_muon_gathers_none_of_its_state(world):
+    twins = Twins(RowNormalisedMuon, [((8, 6), LAYOUTS[world][0])] * world).train(1)
+    with collectives() as seen:
+        twins.train(1)
+    twins.assert_agree()
+    assert seen == [("all_to_all", 8 * 6)] * 2 + [("all_reduce", world)]
+    assert twins.optimizer.state[twins.sharded[0]]["rows"].to_local().shape == (8 // world, 1)
+
+
+@on_two
+@pytest.mark.parametrize("layout", [ROWS, COLUMNS])
+def test_random_rules(world, layout):
+    for rule in map(random_rule, range(1, COUNT, 4 if layout is ROWS else 6)):
+        states = []
+        for own in (layout, None):
+            param = nn.Parameter(shard(rule.examples[0][0], own))
+            param.grad = shard(rule.examples[0][1], own)
+            optimizer = rule.algorithm([param], lr=RATE, backend="auto" if own else "plain")
+            optimizer.step()
+            states.append(
+                {key: whole(value.double()) for key, value in optimizer.state[param].items()}
+            )
+        rule.assert_same_results(*states)
 
 
 # Skipping together
@@ -209,8 +253,6 @@ def test_refusals(world):
     lopsided = DTensor.from_local(torch.ones(rows), mesh_of(2), [Shard(0)], shape=(6,), stride=(1,))
     with pytest.raises(ValueError, match=r"torch.chunk gives \(3,\)"):
         build("AdamW", [nn.Parameter(lopsided)])
-    with pytest.raises(ValueError, match=r'backend="triton" cannot update .* gathered'):
-        build("Muon", [nn.Parameter(shard(torch.ones(4, 4), ROWS))], backend="triton")
 
 
 @on_two
@@ -273,3 +315,14 @@ def test_fused_kernels_on_shards(world, name, all_reduces):
     twins.assert_agree()
     assert {path.backend for path in twins.optimizer.paths()} == {"triton"}
     assert [kind for kind, _ in seen] == ["all_reduce"] * all_reduces
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
+@on_two
+@pytest.mark.parametrize(
+    "name", ["Adafactor", "Muon", "Sinkhorn", RowNormalisedMuon, EveryPrimitive]
+)
+def test_matrix_rules_take_the_kernels_on_shards(world, name):
+    specs = [((5, 8), ROWS), ((5, 8), ROWS), ((4, 3), COLUMNS), ((1, 6), ROWS)]
+    twins = Twins(name, specs, backend="triton").train(2)
+    twins.assert_agree(rtol=1e-4, atol=5e-4 if name in ("Muon", RowNormalisedMuon) else 1e-6)

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from static_optim import SGD, AdamW, torch_private
-from static_optim.engine import snapshot
-from static_optim_backends import readiness
+from static_optim_backends import cuda
+from static_optim_backends.cuda import snapshot
 from tests.support import DEVICE, parameters, set_gradients
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -29,10 +29,10 @@ def trains(**options):
 
 @pytest.fixture(autouse=True)
 def as_in_a_new_process():
-    for cache in (readiness.obstacle, torch_private.warn_once):
+    for cache in (cuda.obstacle, torch_private.warn_once):
         cache.cache_clear()
     yield
-    readiness.obstacle.cache_clear()
+    cuda.obstacle.cache_clear()
 
 
 def assert_warns_once_and_trains(cause):

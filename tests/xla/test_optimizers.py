@@ -14,6 +14,8 @@ from torch_xla.core import xla_model
 import static_optim
 from static_optim_checks import Workload, assert_static
 from static_optim_checks.subject import Training, snapshot
+from static_optim_checks.workload import small_network
+from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
 from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
 
 TAKE_A_MODEL = [name for name in OPTIMIZERS if subject_of(name, 3).takes_model]
@@ -182,3 +184,8 @@ def test_a_state_dict_from_before_training_stays_as_it_was():
     assert not initial["state"][0]["exp_avg"].cpu().any()
     training.optimizer.load_state_dict(initial)
     assert training.optimizer.global_step.cpu() == 0
+
+
+@pytest.mark.parametrize("algorithm", [RowNormalisedMuon, EveryPrimitive])
+def test_a_users_rule_with_primitives_is_static(algorithm):
+    assert_static(algorithm, backends="xla", workload=small_network(bias=False), steps=4)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from static_optim import Optimizer
-from static_optim.engine.slots import Control, Gradients
+from static_optim.program.slots import Control, Gradients
 from static_optim.runtime import checkpoint
 from static_optim.runtime.members import Member
 from static_optim.runtime.plan import Plan
@@ -31,6 +31,7 @@ class Adapter(Optimizer):
             super()._place_counters()
             for name in checkpoint.COUNTERS:
                 setattr(self, name, _carried(getattr(self, name)))
+        self._clock.follow(self.global_step)
 
     def _provide(self, stateful: list[Member], idle: list[Tensor], moves: bool = True) -> None:
         with _keeping_data():

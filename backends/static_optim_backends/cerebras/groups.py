@@ -6,7 +6,7 @@ import cerebras.pytorch as cstorch
 import torch
 from torch import Tensor
 
-from static_optim.hyperparameters import Mirror
+from static_optim.program.settings import DeviceSettings
 from static_optim.rules.ranges import Range, Ranges
 from static_optim.runtime.groups import ParamGroup
 
@@ -33,9 +33,12 @@ class CerebrasGroup(ParamGroup):
         else:
             super().__setitem__(key, value)
 
-    def new_mirror(self, ranges: Ranges, device: torch.device) -> Mirror:
+    def flag(self, key: str) -> Any:
+        return self[key].item() if isinstance(self[key], Tensor) else self[key]
+
+    def new_settings(self, ranges: Ranges, device: torch.device) -> DeviceSettings:
         on_wafer = cstorch.use_cs() and device == cstorch.current_torch_device()
-        return _GraphSettings(ranges, device) if on_wafer else super().new_mirror(ranges, device)
+        return _GraphSettings(ranges, device) if on_wafer else super().new_settings(ranges, device)
 
 
 def for_cerebras_backend(kind: type[ParamGroup]) -> type[ParamGroup]:
@@ -52,7 +55,7 @@ def _is_cast(value: Any, original: Any) -> bool:
     return value is original
 
 
-class _GraphSettings(Mirror):
+class _GraphSettings(DeviceSettings):
     """The host cannot write to a running wafer.
 
     So a number is a constant of the graph, and a scheduled value is the tensor that Cerebras's
@@ -62,7 +65,7 @@ class _GraphSettings(Mirror):
     def __init__(self, ranges: Ranges, device: torch.device) -> None:
         with torch.device("cpu"):
             super().__init__(ranges, torch.device("cpu"))
-        self.ranges, self.device = ranges, device
+        self.ranges, self.device, self.dtype = ranges, device, torch.float32
 
     def write(self, name: str, value: Any) -> bool:
         allowed = self.ranges[name]

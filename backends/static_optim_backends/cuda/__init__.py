@@ -1,47 +1,96 @@
 """The eager-CUDA backend, and the only package that imports Triton.
 
-It is handed rules and tensors, and knows no optimizer class.
+It is handed programs and tensors, and knows no algorithm. Deciding what it would do needs no
+Triton, so the modules that import it are loaded when a kernel is first wanted.
 """
+
+import functools
+import importlib
+from typing import Any
 
 import torch
 
-from static_optim.engine.dispatch import Choice
-from static_optim.engine.memory import is_dense
-from static_optim.engine.program import trace
-from static_optim.engine.slots import Slot, Unsupported
-from static_optim.rules.algorithm import Rule
-from static_optim_backends.cuda.adafactor import AdafactorRunner
-from static_optim_backends.cuda.codegen import generate
-from static_optim_backends.cuda.fused import FusedRunner
-from static_optim_backends.cuda.muon import MuonRunner
-from static_optim_backends.cuda.sinkhorn import SinkhornRunner
-from static_optim_backends.cuda.staged import StagedRunner
+from static_optim.backends.dtensor.layout import local
+from static_optim.program.graph import Batched, Kind, Program, Unsupported
+from static_optim.program.memory import is_dense
+from static_optim.program.schedule import Schedule
+from static_optim.program.slots import Slot
+from static_optim.program.tracer import POINTWISE
+from static_optim.program.tracing import DEFINITIONS, Lowerings
+from static_optim.rules.eigenbasis import track_eigenbasis
+from static_optim.rules.matrices import balance, orthogonalize
+from static_optim.rules.precision import nearest_bfloat16
+from static_optim.rules.primitives import matmul, positions
+from static_optim_backends.cuda import interpreter
+from static_optim_backends.cuda.codegen import Strides, generate, strides_of
 
-_HAND_TUNED: dict[str, type[StagedRunner]] = {
-    "adafactor": AdafactorRunner,
-    "muon": MuonRunner,
-    "sinkhorn": SinkhornRunner,
+OLDEST_TRITON = (3, 2)
+OLDEST_GPU = (8, 0)  # before it, bfloat16 kernels do not compile
+
+
+@functools.cache
+def _load(module: str) -> Any:
+    return importlib.import_module(f"{__name__}.{module}")
+
+
+def _later(module: str, name: str) -> Any:
+    return lambda *arguments: getattr(_load(module), name)(*arguments)
+
+
+_PRIMITIVES = dict(DEFINITIONS) | {
+    each.primitive: each
+    for each in (
+        Batched(matmul, _later("products", "matmul")),
+        Batched(track_eigenbasis, _later("products", "track_eigenbasis")),
+        Batched(orthogonalize, _later("newton_schulz", "iterate"), (torch.bfloat16, torch.float16)),
+        Batched(balance, _later("balancing", "balance"), (torch.bfloat16, torch.bfloat16)),
+    )
 }
+PRIMITIVES: Lowerings = tuple(_PRIMITIVES.items())
+"""For float32 programs, on any runner."""
+IN_KERNELS: Lowerings = (*PRIMITIVES, (positions, POINTWISE), (nearest_bfloat16, POINTWISE))
+
+FusedRunner = _later("fused", "FusedRunner")
+is_interpreted = interpreter.is_on
+_rejected: dict[Program, str] = {}  # by Triton's compiler
 
 
-def choose(slot: Slot, rule: Rule | None) -> tuple[Choice, str]:
-    """The kernel for a slot and a description of it, or `Unsupported`."""
-    param = slot.param
-    if param.dtype == torch.float64:
-        raise Unsupported("the kernels compute in float32, and it is float64")
-    if not is_dense(param):
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """What keeps any kernel from starting on this machine."""
+    try:
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < OLDEST_TRITON:
+            return f"they need Triton 3.2 or later, and this is {version}"
+        if device.type == "cuda" and (gpu := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
+            return f"they need a GPU of sm_80 or later, and this is sm_{gpu[0]}{gpu[1]}"
+        _load("fused").launch_nothing(device)
+    except Exception as error:  # most often, it finds no C compiler or no Python.h
+        return f"Triton cannot launch a kernel here ({type(error).__name__}: {error})"
+    return None
+
+
+def check(slot: Slot, program: Program) -> Strides:
+    """Raise `Unsupported` unless kernels can serve the slot. A bucket must share the result."""
+    if not is_dense(local(slot.param)):
         raise Unsupported("its elements do not fill one stretch of memory")
-    if param.ndim >= 2 and (name := getattr(rule or slot.rule, "kernel", None)):
-        runner = _HAND_TUNED[name]
-        dtypes = (param.dtype, *(tensor.dtype for tensor in slot.state.values()))
-        settings = repr((slot.mirror.constants, slot.mirror.positions))
-        key = (param.device, dtypes, settings, runner.matrices_of(slot), _own_shapes(slot))
-        return Choice(runner, key), f"hand-written {name} kernels"
-    program = trace(slot, rule or slot.rule, counts=rule is None)
-    generate(program, param.dtype)  # refuses an operator that has no translation
-    return Choice(FusedRunner, (param.device, program.identity)), "kernel generated from the rule"
+    if program in _rejected:
+        raise Unsupported(_rejected[program])
+    generate(program, slot.param.dtype, strides := strides_of(slot, program))
+    return strides
 
 
-def _own_shapes(slot: Slot) -> tuple[torch.Size, ...]:
-    """Of the state that is not shaped like the parameter."""
-    return tuple(t.shape for name, t in slot.state.items() if name not in slot.elementwise)
+def combine(runners: list[Any], indices: list[Any]) -> Schedule:
+    """Wait for the kernels. If one fails to compile, `check` refuses its program from then on."""
+    for runner in runners:
+        for kernel in getattr(runner, "kernels", ()):
+            if error := kernel.compilation.exception():
+                _rejected[runner.program] = reason = f"Triton cannot compile the rule ({error!r})"
+                raise Unsupported(reason)
+    return _load("replay").schedule_for(runners, indices)
+
+
+def describe(program: Program) -> str:
+    calls = dict.fromkeys(node.op.primitive.__name__ for node in program.of_kind(Kind.BATCHED))
+    around = f", around {' and '.join(calls)}" if calls else ""
+    return f"kernel generated from the rule{around}"

@@ -1,230 +1,443 @@
-"""Triton kernels from a traced rule.
+"""The source of a program's Triton kernels. Each is launched once for a whole bucket.
 
-A step alternates between two kinds of kernel, each launched once for all tensors. A scalar kernel
-has a program for each tensor: it works out bias corrections and the like, in float64, and leaves
-them in a table. An element kernel has a program for each block of elements.
+A scalar kernel has a program for each tensor: it works out bias corrections and the like, in
+float64, and leaves them in a table. A sweep has a program for each block of elements, and a line
+kernel for each tile of rows or columns. Sizes and shape-dependent constants are read from a table
+of numbers, so that buckets of other shapes get the same source, and compile nothing.
 """
 
 import functools
-import hashlib
-import linecache
+import math
+import struct
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import fx
 
-from static_optim.engine.program import Input, Program, dtype_of
-from static_optim.engine.slots import Unsupported
+from static_optim.backends.plain import part_of
+from static_optim.program.graph import Kind, Node, Program, Shape, Source, Unsupported, ancestry
+from static_optim.program.slots import Slot
+from static_optim.rules.primitives import positions
 from static_optim.rules.state import PARAM
-from static_optim_backends.cuda import device_functions
-from static_optim_backends.cuda.launch import Kernel, on_device
-from static_optim_backends.cuda.operators import DTYPES, expression
-from static_optim_backends.cuda.phases import Phase, ancestry, split
-from static_optim_backends.cuda.table import BLOCK, COLUMNS
+from static_optim_backends.cuda.operators import DTYPES, cast, expression, literal, working_dtype
+from static_optim_backends.cuda.stages import Stage, Sweep, lacking, spill_for, split
 
-# One signature for all, since Triton builds a launcher in C for each that it meets.
-_SIGNATURE = "(table, weights, grads, owners, scalars, partials, totals, multiplier, skip)"
+BLOCK = 1024  # elements for each program of a sweep
+# A tensor's row in the table starts with these, and goes on with the address of each stored tensor.
+COLUMNS = ("<numel>", "<first block>", "<whole numel>", "<settings>")
+ARGUMENTS = ("table", "grads", "owners", "scalars", "numbers", "multiplier", "skip", "steps_taken")
+# Scratch follows in sets of this many, since Triton builds a launcher in C for each signature.
+SCRATCH = 4
 
-_SCALAR_KERNEL = """
-@triton.jit
-def {name}{signature}:
-    tensor = tl.program_id(0)
-    row = table + tensor * {width}
-    shared = scalars + tensor * {shared}
-    active = (tl.load(grads + tensor) != 0) & (tl.load(skip) == 0)
-    tl.store(shared, active.to(tl.float32))
+_HEAD = """
+@triton.jit(do_not_specialize={names})
+def kernel({signature}):
+    numbers, program = at(numbers, tl.int64), tl.program_id(0)
+    tensor = {tensor}
+    row = at(table, tl.int64) + tensor * {width}
+    shared = at(scalars, tl.int64) + tensor * {shared}
+"""
+
+_SCALARS = """\
+    active = (tl.load(at(grads, tl.int64) + tensor) != 0) & (tl.load(at(skip, tl.int8)) == 0)
+    tl.store(shared, active.to(tl.int64))
     if active:
 {body}
 """
 
-_ELEMENT_KERNEL = """
-@triton.jit
-def {name}_block({arguments}, ALIGNED: tl.constexpr):
-    offsets = tl.arange(0, {block})
-    mask = within(offsets, count, ALIGNED)
-{body}
-
-@triton.jit
-def {name}{signature}:
-    block = tl.program_id(0)
-    tensor = tl.load(owners + block)
-    row = table + tensor * {width}
-    shared = scalars + tensor * {shared}
-    start = (block - tl.load(row + {first_block})) * {block}
-    count = tl.minimum(tl.load(row + {numel}) - start, {block}).to(tl.int32)
+_SWEEP = """\
+    start = (program - {first_block}) * {block}
+    count = tl.minimum({numel} - start, {block}).to(tl.int32)
 {addresses}
     if tl.load(shared) != 0:
         if (({combined}) % 16 == 0) & (count % 8 == 0):
-            {name}_block({arguments}, True)
+            block({arguments}, True)
         else:
-            {name}_block({arguments}, False)
+            block({arguments}, False)
+
+@triton.jit
+def block({arguments}, ALIGNED: tl.constexpr):
+    offsets = tl.arange(0, {block})
+    mask = within(offsets, count, ALIGNED)
+{body}
+"""
+
+_LINES = """\
+    outputs, run, inner, tiles, splits = {sizes}
+    kept = program % tiles * {outputs} + tl.arange(0, {outputs})
+    first = tl.expand_dims(kept // inner * run * inner + kept % inner, {axis})
+    term = program // tiles % splits * {terms}
+    start = 0
+{addresses}
+    if tl.load(shared) != 0:
+        total = tl.zeros({tile}, {dtype}) + {neutral}
+        while term < run:
+            terms = tl.expand_dims(term + tl.arange(0, {terms}), 1 - {axis})
+            offsets = first + terms * inner
+            mask = tl.expand_dims(kept < outputs, {axis}) & (terms < run)
+{body}
+            total = combined(total, tl.where(mask, {value}, {neutral}), "{op}")
+            term += splits * {terms}
+        place = at({result}, {dtype}) + (program // tiles).to(tl.int64) * outputs + kept
+        tl.store(place, reduced(total, "{op}", {axis}), kept < outputs)
 """
 
 
-@dataclass
-class Stage:
-    scalar_kernel: Kernel
-    element_kernel: Kernel | None
-    sums: range  # the rows of `partials` that the element kernel fills
+Strides = tuple[tuple[str, Shape], ...]
+"""Those of the stored tensors that are not contiguous, if the order of elements matters."""
+
+
+def strides_of(slot: Slot, program: Program) -> Strides:
+    parts = {} if program.any_shape else {name: part_of(slot, name) for name in program.stored}
+    return tuple((name, part.stride()) for name, part in parts.items() if not part.is_contiguous())
+
+
+@dataclass(eq=False)
+class Launch:
+    source: str = ""
+    scratch: list[Any] = field(default_factory=list)  # a spill, or the node that left it there
+    programs: int | None = 1  # for each tensor; None for one in each block of its elements
+    warps: int = 4
+    results: dict[Any, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
+    """The scratch that it fills, with a shape for each tensor."""
+    partials: list[list[Node]] = field(default_factory=list)
+    """Whole-tensor reductions, alike in operator and dtype. Each block leaves its share."""
 
 
 @dataclass
 class Kernels:
-    stages: list[Stage]
-    scalars: int  # per tensor, in the table that the two kinds of kernel share
-    sums: int
-    source: str
+    stages: list[tuple[Stage, list[Launch]]]
+    shared: dict[Node, tuple[int, torch.dtype]]  # where each scalar is in a tensor's row
+    numbers: list[int]
+    grad_dtype: torch.dtype
+    strides: dict[str, Shape]
+
+    @functools.cached_property
+    def segment_ends(self) -> list[int]:
+        ends = [index + 1 for index, (stage, _) in enumerate(self.stages) if stage.meetings]
+        return [*ends, len(self.stages)]
+
+    @functools.cached_property
+    def needed_after(self) -> list[set[Any]]:
+        """For each stage, the scratch that later ones read."""
+        reads = [
+            {key for launch in launches for key in launch.scratch}
+            | {
+                spill_for(n, x) or x.unshaped
+                for n in stage.calls + stage.meetings
+                for x in n.operands
+            }
+            for stage, launches in self.stages
+        ]
+        return [set().union(*reads[index + 1 :]) for index in range(len(reads))]
 
 
-@functools.lru_cache(maxsize=256)
-def generate(program: Program, grad_dtype: torch.dtype) -> Kernels:
-    if any(dtype_of(node) == torch.float64 for node in program.varying):
-        raise Unsupported("the rule computes on elements in float64")
-    writer = _Writer(program, grad_dtype)
-    source = writer.source()
-    compiled = _execute(source)
-    stages, first = [], 0
-    for stage in range(writer.last_stage + 1):
-        count = len(writer.phases[stage].sums) if stage < len(writer.phases) else 0
-        elements = compiled.get(f"elements_{stage}")
-        stages.append(
-            Stage(
-                Kernel(compiled[f"scalars_{stage}"]),
-                Kernel(elements) if elements else None,
-                range(first, first + count),
-            )
-        )
-        first += count
-    return Kernels(stages, 1 + len(writer.shared), len(writer.sums), source)
+@functools.lru_cache(maxsize=1024)
+def generate(program: Program, grad_dtype: torch.dtype, strides: Strides) -> Kernels:
+    stages = split(program)
+    if unknown := {node.dtype for node in program.nodes} - DTYPES.keys():
+        raise Unsupported(f"the rule computes in {unknown.pop()}")
+    kernels = Kernels([], {}, [0], grad_dtype, dict(strides))
+    exports = [_exports(stage) for stage in stages]
+    doubles = {
+        x
+        for n in program.of_kind(Kind.POINTWISE)
+        if not n.per_tensor and working_dtype(n) == torch.float64
+        for x in n.operands
+    }
+    for node in dict.fromkeys(node for own in exports for node in own):
+        narrows = node.dtype == torch.float64 and node not in {each.unshaped for each in doubles}
+        kernels.shared[node] = 1 + len(kernels.shared), torch.float32 if narrows else node.dtype
+
+    # Scalar state is written last, so that every stage may start again from the old values.
+    stores = {n: v for n, v in program.outputs.items() if program.stored[n].per_tensor}
+    exported: set[Node] = set()
+    for stage, own in zip(stages, exports, strict=True):
+        writer = functools.partial(_Writer, program, kernels, stage)
+        fresh, due = [n for n in own if n not in exported], stores if stage is stages[-1] else {}
+        exported.update(fresh)
+        launches = [writer().scalars(fresh, due)] if fresh or due or stage is stages[0] else []
+        launches += [writer().lines(node) for node in stage.lines]
+        # The larger first: they may broadcast old state that the smaller are about to replace.
+        sweeps = sorted(stage.sweeps.items(), key=lambda pair: -pair[0])
+        launches += [writer().sweep(size, sweep) for size, sweep in sweeps if sweep.values]
+        kernels.stages.append((stage, launches))
+    return kernels
 
 
-def launch_nothing(device: torch.device) -> None:
-    """Compile and launch an empty kernel. Its launcher is the one that the others need anyway."""
-    kernel = _execute(f"@triton.jit\ndef nothing{_SIGNATURE}:\n    pass\n")["nothing"]
-    with on_device(device):
-        Kernel(kernel)(1, *[torch.empty(4, device=device)] * (_SIGNATURE.count(",") + 1))
+def _exports(stage: Stage) -> list[Node]:
+    wanted = [*stage.leaves(stage.values), *stage.operands]
+    computed = [node for node in stage.operands if node.kind in (Kind.REDUCTION, Kind.MEETING)]
+    return [
+        n.unshaped
+        for n in wanted
+        if n.per_tensor and (n not in computed or n in stage.leaves(stage.values))
+    ]
 
 
-@functools.lru_cache(maxsize=256)
-def _execute(source: str) -> dict:
-    # Triton reads a kernel's source back through `inspect`.
-    filename = f"<static_optim kernel {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = dict(vars(device_functions))
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace
+def neutral(node: Node) -> Any:
+    name = node.op.overloadpacket.__name__
+    far = math.inf if node.dtype.is_floating_point else 2**63 - 1
+    return {"sum": 0, "amax": -far, "amin": far}[name]
+
+
+def empty_kernel() -> str:
+    names = [*ARGUMENTS, *(f"scratch{index}" for index in range(SCRATCH))]
+    signature = ", ".join(f"{name}: tl.int64" for name in names)
+    return f"@triton.jit(do_not_specialize={names})\ndef kernel({signature}):\n    pass\n"
 
 
 class _Writer:
-    def __init__(self, program: Program, grad_dtype: torch.dtype) -> None:
-        self.program, self.grad_dtype = program, grad_dtype
-        self.phases = split(program)
-        self.last_stage = max(program.stage.values())
-        self.sums = [node for phase in self.phases for node in phase.sums]
-        # The scalars that elements depend on. Entry 0 says whether the tensor is updated at all.
-        self.shared = list(dict.fromkeys(node for p in self.phases for node in self._scalars_of(p)))
-        stored = ("elements", "scalar", "other")
-        self.dtypes = {s.key: dtype_of(n) for n, s in program.inputs.items() if s.kind in stored}
-        self.columns = [*COLUMNS, *(name for name in self.dtypes if name != PARAM)]
+    """Writes one kernel."""
 
-    def source(self) -> str:
-        for index, node in enumerate(self.program.nodes):
-            node.name = f"v{index}"  # the graph's own names would hide our functions
-        kernels = [self._scalar_kernel(stage) for stage in range(self.last_stage + 1)]
-        kernels += [self._element_kernel(stage, phase) for stage, phase in enumerate(self.phases)]
-        return "".join(kernels)
+    def __init__(self, program: Program, kernels: Kernels, stage: Stage) -> None:
+        self.program, self.kernels, self.stage = program, kernels, stage
+        self.launch = Launch()
+        self.has_wide_elements = False  # Triton 3.6 can fail to vectorise these beside others
+        self.columns = [*COLUMNS, *program.stored]
+        self.addresses: dict[str, str] = {}  # how to work each out, and its variable
+        self.loads: list[str] = []
+        self.body: list[str] = []
+        self._variables: dict[Any, str] = {}
 
-    def _scalars_of(self, phase: Phase) -> list[fx.Node]:
-        return [node for node in phase.body if node not in self.program.varying]
+    # The three kinds of kernel
 
-    def _fill(self, template: str, **fields: object) -> str:
-        return template.format(
-            signature=_SIGNATURE, width=len(self.columns), shared=1 + len(self.shared), **fields
+    def scalars(self, exports: list[Node], stores: dict[str, Node]) -> Launch:
+        number = literal if self.program.any_shape else self._number
+        for node in ancestry([*exports, *stores.values()], lambda n: n.kind not in _COMPUTED):
+            if node.kind is Kind.POINTWISE:
+                self._assign(node, expression(node, lambda x: self._variables[x.unshaped], number))
+            elif node.kind is not Kind.RESHAPE:
+                self._assign(node, self._scalar_source(node))
+        for node in exports:
+            self.body.append(
+                _store(self._shared(node), self._variables[node], self._dtype_of(node))
+            )
+        for name, node in stores.items():
+            place = f"at({self._cell(name)}, {_in_memory(node.dtype)})"
+            self.body.append(_store(place, self._variables[node.unshaped], node.dtype))
+        self.launch.warps = 1
+        return self._finish("program", _SCALARS, body=_indent(self.body, 2))
+
+    def sweep(self, size: int, sweep: Sweep) -> Launch:
+        values = [self._value(node) for node in sweep.values]
+        for spill, value in zip(sweep.spills, values, strict=False):
+            self.launch.results[spill] = spill.node.shape, spill.dtype
+            place = self._pointer(self._stacked(spill, spill.node, spill.dtype), spill.dtype)
+            self.body.append(_store(place, value, spill.dtype, "mask"))
+        for name, node in sweep.stores.items():
+            place = self._pointer(self._cell(name), node.dtype, name)
+            self.body.append(_store(place, self._value(node), node.dtype, "mask"))
+        alike: dict[Any, list[Node]] = {}
+        for node in sweep.reductions:
+            alike.setdefault((node.op, node.dtype), []).append(node)
+        self.launch.partials = list(alike.values())
+        for nodes in alike.values():
+            dtype, name = DTYPES[nodes[0].dtype], nodes[0].op.overloadpacket.__name__
+            partials = self._scratch(tuple(nodes))
+            for index, node in enumerate(nodes):
+                terms = (
+                    f"tl.where(mask, {self._value(node.args[0])}, {literal(neutral(node), dtype)})"
+                )
+                place = f"at({partials}, {dtype}) + {index} * tl.num_programs(0) + tl.program_id(0)"
+                self.body.append(f'tl.store({place}, reduced({terms}, "{name}", 0))')
+
+        if self.program.any_shape:
+            self.launch.programs = None
+            tensor = "tl.load(at(owners, tl.int32) + program)"
+            first_block, numel = self._cell("<first block>"), self._cell("<numel>")
+        else:
+            self.launch.programs = -(-size // BLOCK)
+            blocks, numel = self._size(self.launch.programs, 32), self._size(size)
+            tensor, first_block = f"program // {blocks}", f"(tensor * {blocks}).to(tl.int64)"
+        whole = [name for name in self.addresses.values() if "whole" in name]
+        partials_arguments = [self._scratch(tuple(nodes)) for nodes in alike.values()]
+        return self._finish(
+            tensor,
+            _SWEEP,
+            block=BLOCK,
+            first_block=first_block,
+            numel=numel,
+            combined=" | ".join(whole) if whole and not self.has_wide_elements else "1",
+            arguments=", ".join(
+                [*self.addresses.values(), *partials_arguments, "start, count, shared, numbers"]
+            ),
+            body=_indent(self.loads + self.body, 1),
         )
+
+    def lines(self, node: Node) -> Launch:
+        operand, dims, _ = node.args
+        _require_small(operand)
+        run = math.prod(operand.shape[dims[0] : dims[-1] + 1])
+        inner = max(1, math.prod(operand.shape[dims[-1] + 1 :]))
+        # A tile has 2,048 elements, and is longest where memory is contiguous.
+        if inner == 1 and run > 8:
+            axis, terms = 1, 512 if run > 64 else 32
+        else:
+            axis, terms = 0, 4 if run <= 8 else 128 if node.numel <= 32 else 16
+        outputs = 2048 // terms
+        tiles = -(-node.numel // outputs)
+        splits = max(1, min(run // (8 * terms), 1024 // max(1, tiles)))
+        self.launch.programs = tiles * splits
+        self.launch.results[node] = (splits, *node.shape), node.dtype
+        value, dtype = self._value(operand), DTYPES[node.dtype]
+        return self._finish(
+            f"program // {self._size(tiles * splits, 32)}",
+            _LINES,
+            sizes=", ".join(
+                self._size(each, 32) for each in (node.numel, run, inner, tiles, splits)
+            ),
+            tile=(outputs, terms) if axis else (terms, outputs),
+            op=node.op.overloadpacket.__name__,
+            neutral=literal(neutral(node), dtype),
+            result=self._scratch(node),
+            body=_indent(self.loads + self.body, 3).replace("ALIGNED", "False"),
+            **dict(outputs=outputs, terms=terms, axis=axis, dtype=dtype, value=value),
+        )
+
+    def _finish(self, tensor: str, template: str, **fields: Any) -> Launch:
+        slots = SCRATCH * max(1, math.ceil(len(self.launch.scratch) / SCRATCH))
+        names = [*ARGUMENTS, *(f"scratch{index}" for index in range(slots))]
+        self.launch.source = (_HEAD + template).format(
+            names=names,
+            signature=", ".join(f"{name}: tl.int64" for name in names),
+            tensor=tensor,
+            width=len(self.columns),
+            shared=1 + len(self.kernels.shared),
+            addresses=_indent([f"{name} = {text}" for text, name in self.addresses.items()], 1),
+            **fields,
+        )
+        return self.launch
+
+    # Values
+
+    def _assign(self, key: Any, text: str, is_load: bool = False) -> str:
+        name = self._variables[key] = f"v{len(self._variables)}"
+        (self.loads if is_load else self.body).append(f"{name} = {text}")
+        return name
+
+    def _value(self, wanted: Node) -> str:
+        """A variable that holds the node's elements at `offsets`."""
+        for node in ancestry([wanted], self.stage.loads):
+            if self.stage.loads(node) or node in self._variables or node.kind is Kind.RESHAPE:
+                continue
+            name_of = functools.partial(self._operand, node)
+            text = _POSITIONS if node.op is positions else expression(node, name_of, literal)
+            self._assign(node, text)
+        return self._operand(wanted, wanted)
+
+    def _operand(self, consumer: Node, operand: Node) -> str:
+        node = operand.unshaped
+        runs = lacking(operand, consumer)
+        if (key := (node, runs) if runs else node) in self._variables:
+            return self._variables[key]
+        if node.per_tensor:
+            return self._assign(key, _load(self._shared(node), self._dtype_of(node), node.dtype))
+        address, dtype, name = self._address(node)
+        if runs:
+            _require_small(consumer)
+        place = f"{self._pointer(address, dtype, name, runs)}, mask"
+        return self._assign(key, _load(place, dtype, node.dtype), is_load=True)
+
+    def _address(self, node: Node) -> tuple[str, torch.dtype, str]:
+        """Of a value in memory: this tensor's part, its dtype there, and whose layout it has."""
+        held = self.stage.in_memory.get(node)
+        if node.op == Source("grad") and held is None:
+            return "tl.load(at(grads, tl.int64) + tensor)", self.kernels.grad_dtype, PARAM
+        if isinstance(name := held or (node.kind is Kind.SOURCE and node.op.key), str):
+            return self._cell(name), node.dtype, name
+        narrow = node.op.narrow_dtypes if node.kind is Kind.BATCHED else None
+        dtype = narrow[1] if narrow else node.dtype
+        return self._stacked(held or node, node, dtype), dtype, ""
+
+    def _scalar_source(self, node: Node) -> str:
+        dtype = _in_memory(node.dtype)
+        match node.op:
+            case Source("stored", name):
+                place = f"at({self._cell(name)}, {dtype})"
+            case Source("setting", index):
+                place = f"at({self._cell('<settings>')}, {dtype}) + {index}"
+            case Source("numel"):
+                return f"{self._cell('<whole numel>')}.to({dtype})"
+            case Source(argument):
+                place = f"at({argument}, {dtype})"
+            case _:
+                place = f"at({self._scratch(node)}, {dtype}) + tensor"
+        return _load(place, node.dtype, node.dtype)
+
+    # Places
 
     def _cell(self, column: str) -> str:
         return f"tl.load(row + {self.columns.index(column)})"
 
-    def _scalar_kernel(self, stage: int) -> str:
-        exports = self._scalars_of(self.phases[stage]) if stage < len(self.phases) else []
-        # Scalar state is written last, so that every stage may start again from the old values.
-        outputs = self.program.outputs.items() if stage == self.last_stage else ()
-        stores = {n: v for n, v in outputs if Input("scalar", n) in self.program.inputs.values()}
-        lines = [
-            f"{node.name} = {self._scalar_value(node)}"
-            for node in ancestry(self.program, [*exports, *stores.values()], self.sums)
-        ]
-        for node in exports:
-            lines.append(
-                f"tl.store(shared + {1 + self.shared.index(node)}, {node.name}.to(tl.float32))"
-            )
-        lines += [f"tl.store({self._scalar_state(name)}, {v.name})" for name, v in stores.items()]
-        return self._fill(_SCALAR_KERNEL, name=f"scalars_{stage}", body=_indent(lines, 2))
+    def _dtype_of(self, scalar: Node) -> torch.dtype:
+        return self.kernels.shared[scalar][1]
 
-    def _scalar_state(self, name: str) -> str:
-        return f"{self._cell(name)}.to(tl.pointer_type({DTYPES[self.dtypes[name]]}))"
+    def _shared(self, scalar: Node) -> str:
+        cell, dtype = self.kernels.shared[scalar]
+        return f"(shared + {cell}).to(tl.pointer_type({_in_memory(dtype)}))"
 
-    def _scalar_value(self, node: fx.Node) -> str:
-        dtype = DTYPES.get(dtype_of(node))
-        if node in self.sums:
-            place = f"totals + {self.sums.index(node)} * tl.num_programs(0) + tensor"
-            return f"tl.load({place}).to({dtype})"
-        match self.program.inputs.get(node):
-            case Input("scalar", name):
-                return f"tl.load({self._scalar_state(name)})"
-            case Input("hyperparameter", index):
-                return f"tl.load({self._cell('<hp>')}.to(tl.pointer_type({dtype})) + {index})"
-            case Input("multiplier"):
-                return "tl.load(multiplier)"
-            case Input("numel"):
-                return f"{self._cell('<global numel>')}.to({dtype})"
-        return expression(node, self.program)
+    def _scratch(self, key: Any) -> str:
+        if key not in self.launch.scratch:
+            self.launch.scratch.append(key)
+        return f"scratch{self.launch.scratch.index(key)}"
 
-    def _element_kernel(self, stage: int, phase: Phase) -> str:
-        addresses: dict[str, str] = {}  # variable: how to load it
+    def _stacked(self, key: Any, node: Node, dtype: torch.dtype) -> str:
+        return f"{self._scratch(key)} + tensor * {self._size(node.numel * dtype.itemsize)}"
 
-        def pointer(name: str | None) -> str:
-            """To the block of a stored tensor, or of the gradient."""
-            if name is None:
-                variable, load, dtype = "grad", "tl.load(grads + tensor)", self.grad_dtype
-            elif name == PARAM:
-                variable, load, dtype = "param", "tl.load(weights + tensor)", self.dtypes[name]
-            else:
-                variable, load = f"state{self.columns.index(name)}", self._cell(name)
-                dtype = self.dtypes[name]
-            addresses[variable] = load
-            return f"pointer_to({variable}, start, {DTYPES[dtype]}, ALIGNED) + offsets"
+    def _pointer(self, address: str, dtype: torch.dtype, name: str = "", runs: Any = ()) -> str:
+        """To the elements at `offsets`, of a value that may be broadcast or not be contiguous."""
+        self.has_wide_elements |= dtype.itemsize == 8
+        if not runs and name not in self.kernels.strides:
+            variable = self.addresses.setdefault(address, f"whole{len(self.addresses)}")
+            return f"pointer_to({variable}, start, {_in_memory(dtype)}, ALIGNED) + offsets"
+        index = "start + offsets"
+        for run, inner in runs:
+            index = f"without_run({index}, {self._size(run)}, {self._size(inner)})"
+        if name in self.kernels.strides:
+            _require_small(stored := self.program.stored[name])
+            dims = enumerate(zip(stored.shape, self.kernels.strides[name], strict=True))
+            sizes = [(math.prod(stored.shape[dim + 1 :]), *own) for dim, own in dims]
+            terms = [f"along({index}, {', '.join(map(self._size, own))})" for own in sizes]
+            index = f"({' + '.join(terms)})"
+        variable = self.addresses.setdefault(f"({address})", f"part{len(self.addresses)}")
+        return f"at({variable}, {_in_memory(dtype)}) + {index}"
 
-        loads, lines = [], []
-        for node in phase.body:
-            dtype = DTYPES.get(dtype_of(node))
-            if node not in self.program.varying:
-                value = f"tl.load(shared + {1 + self.shared.index(node)})"
-                value = f"{value} != 0" if dtype == "tl.int1" else f"{value}.to({dtype})"
-                lines.append(f"{node.name} = {value}")
-            elif node in phase.reloads or node in self.program.inputs:
-                name = phase.reloads.get(node) or self.program.inputs[node].key
-                loads.append(f"{node.name} = tl.load({pointer(name)}, mask).to({dtype})")
-            else:
-                lines.append(f"{node.name} = {expression(node, self.program)}")
-        lines += [f"tl.store({pointer(n)}, {v.name}, mask)" for n, v in phase.stores.items()]
-        for node in phase.sums:
-            place = f"partials + {self.sums.index(node)} * tl.num_programs(0) + tl.program_id(0)"
-            terms = f"tl.where(mask, {node.all_input_nodes[0].name}.to(tl.float32), 0.0)"
-            lines.append(f"tl.store({place}, tl.sum({terms}))")
+    def _size(self, size: int, bits: int = 64) -> str:
+        self.kernels.numbers.append(size)
+        return f"tl.load(numbers + {len(self.kernels.numbers) - 1}).to(tl.int{bits})"
 
-        return self._fill(
-            _ELEMENT_KERNEL,
-            name=f"elements_{stage}",
-            block=BLOCK,
-            numel=COLUMNS.index("<numel>"),
-            first_block=COLUMNS.index("<first block>"),
-            addresses=_indent([f"{name} = {load}" for name, load in addresses.items()], 1),
-            combined=" | ".join(addresses) or "start",
-            arguments=", ".join([*addresses, "start", "count", "shared", "partials"]),
-            body=_indent(loads + lines, 1),
-        )
+    def _number(self, value: Any, dtype: str) -> str:
+        if not dtype.startswith("tl.float"):
+            return literal(value, dtype)
+        (bits,) = struct.unpack("q", struct.pack("d", value))
+        return f"{self._size(bits)}.to(tl.float64, bitcast=True).to({dtype})"
+
+
+_POSITIONS = "start + offsets.to(tl.int64)"
+_COMPUTED = (Kind.POINTWISE, Kind.RESHAPE)
+
+
+def _require_small(node: Node) -> None:
+    if node.numel >= 2**31 - 2**12:
+        raise Unsupported("it has 2^31 elements or more, and the rule reads its rows or columns")
+
+
+def _in_memory(dtype: torch.dtype) -> str:
+    return "tl.int8" if dtype == torch.bool else DTYPES[dtype]
+
+
+def _load(place: str, given: torch.dtype, wanted: torch.dtype) -> str:
+    return (
+        f"(tl.load({place}) != 0)"
+        if given == torch.bool
+        else cast(f"tl.load({place})", given, wanted)
+    )
+
+
+def _store(place: str, value: str, dtype: torch.dtype, mask: str = "None") -> str:
+    return f"tl.store({place}, {value}.to({_in_memory(dtype)}), {mask})"
 
 
 def _indent(lines: list[str], depth: int) -> str:

@@ -1,7 +1,15 @@
-"""What generated kernels call."""
+"""What generated kernels call. Each means what its namesake in torch means."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from static_optim_backends.cuda import interpreter
+
+if interpreter.is_on():
+    libdevice: Any = interpreter.Library()  # type: ignore[no-redef]
 
 
 @triton.jit
@@ -15,44 +23,131 @@ def pointer_to(
 
 
 @triton.jit
+def at(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return address.to(tl.int64).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
 def within(offsets: tl.tensor, count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     if ALIGNED:  # the same number, visibly a multiple of the vector width
         count = count // 8 * 8
     return offsets < count
 
 
-# Triton's own float32 division and root are approximate.
+@triton.jit
+def without_run(index: tl.tensor, run: tl.tensor, inner: tl.tensor) -> tl.tensor:
+    """The index into an operand that lacks a run of dimensions, before `inner` more elements."""
+    index, run, inner = index.to(tl.uint32), run.to(tl.uint32), inner.to(tl.uint32)
+    return (index // (run * inner) * inner + index % inner).to(tl.int32)
+
+
+@triton.jit
+def along(index: tl.tensor, inner: tl.tensor, size: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """What one dimension adds to the address of the element with this row-major index."""
+    return index.to(tl.int32) // inner.to(tl.int32) % size.to(tl.int32) * stride.to(tl.int32)
+
+
+@triton.jit
+def reduced(values: tl.tensor, OP: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    if OP == "sum":
+        result = tl.sum(values, AXIS)
+    else:
+        result = tl.max(values, AXIS) if OP == "amax" else tl.min(values, AXIS)
+        if values.dtype.is_floating():  # these two pass over a NaN
+            result += tl.sum(tl.where(values != values, values, 0), AXIS)
+    return result
+
+
+@triton.jit
+def combined(a: tl.tensor, b: tl.tensor, OP: tl.constexpr) -> tl.tensor:
+    return a + b if OP == "sum" else maximum(a, b) if OP == "amax" else minimum(a, b)
 
 
 @triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if a.dtype == tl.float32:
-        return tl.div_rn(a, b)
-    return a / b
+    """Triton's own float32 division and root are approximate."""
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
 
 @triton.jit
 def sqrt(a: tl.tensor) -> tl.tensor:
-    if a.dtype == tl.float32:
-        return tl.sqrt_rn(a)
-    return tl.sqrt(a)
+    return tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
+
+
+@triton.jit
+def reciprocal(a: tl.tensor) -> tl.tensor:
+    return divide(tl.full((), 1, a.dtype), a)
+
+
+@triton.jit
+def negative(a: tl.tensor) -> tl.tensor:
+    return a * -1 if a.dtype.is_floating() else -a  # 0 - 0 is not -0
 
 
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """In float64, where the logarithm costs no accuracy. libdevice has no interpreter."""
-    x, y = base.to(tl.float64), exponent.to(tl.float64)
-    magnitude = tl.exp(y * tl.log(tl.abs(x)))
-    odd = tl.floor(y * 0.5) != y * 0.5
-    of_negative = tl.where(tl.floor(y) == y, tl.where(odd, -magnitude, magnitude), float("nan"))
-    return tl.where(y == 0, 1.0, tl.where(x < 0, of_negative, magnitude)).to(base.dtype)
+    base, exponent = tl.broadcast(base, exponent)
+    if base.dtype.is_floating():
+        result = libdevice.pow(base, exponent)
+    else:
+        result, square, bits = tl.zeros_like(base) + 1, base, exponent
+        for _ in tl.static_range(7):
+            result = tl.where(bits % 2 != 0, result * square, result)
+            square, bits = square * square, bits // 2
+        vanishes = (exponent < 0) & (tl.abs(base) != 1) | (bits > 0) & (base % 2 == 0)
+        result = tl.where(vanishes, tl.zeros_like(result), result)
+    return result
+
+
+@triton.jit
+def truncated_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = tl.broadcast(a, b)
+    return libdevice.fmod(a, b) if a.dtype.is_floating() else a % b
 
 
 @triton.jit
 def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """With the divisor's sign, as in torch."""
-    rest = a % b
+    """With the divisor's sign."""
+    rest = truncated_remainder(a, b)
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def truncated_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return libdevice.trunc(divide(a, b)) if a.dtype.is_floating() else a // b
+
+
+@triton.jit
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = truncated_remainder(a, b)
+    short = ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
+    if a.dtype.is_floating():
+        result = tl.where(b == 0, divide(a, b), libdevice.rint(divide(a - rest, b) - short))
+    else:
+        result = a // b - short
+    return result
+
+
+@triton.jit
+def shift_left(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((b < 0) | (b >= a.dtype.primitive_bitwidth), tl.zeros_like(a), a << b)
+
+
+@triton.jit
+def shift_right(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    sign = tl.where(a < 0, ~tl.zeros_like(a), tl.zeros_like(a))
+    return tl.where((b < 0) | (b >= a.dtype.primitive_bitwidth), sign, a >> b)
+
+
+@triton.jit
+def without_specials(a: tl.tensor, nan: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    finite = tl.where(a == float("inf"), high, tl.where(a == float("-inf"), low, a))
+    return tl.where(a != a, nan, finite)
+
+
+@triton.jit
+def nearest_bfloat16(a: tl.tensor) -> tl.tensor:
+    return a.to(tl.bfloat16).to(tl.float32)
 
 
 @triton.jit

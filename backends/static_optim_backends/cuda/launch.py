@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +14,7 @@ _INLINE_COPY_BYTES = 65536
 
 # What captured graphs read. Nothing tells us when a graph is freed, so these tables are kept.
 _captured: list[Any] = []
+_compilers = ThreadPoolExecutor(8)
 
 
 class Kernel:
@@ -43,6 +45,29 @@ class Kernel:
             self._launchers[key] = compiled[programs, 1, 1]
 
 
+class GeneratedKernel:
+    """One whose arguments are all addresses. It compiles in the background, beside others."""
+
+    def __init__(self, function: Any, warps: int, device: torch.device) -> None:
+        self._function, self._warps = function, warps
+        self._launchers: dict[int, Callable[..., None]] = {}
+        self.compilation = _compilers.submit(self._compile, device)
+
+    def _compile(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                addresses = [2**40] * len(self._function.arg_names)
+                self._function.warmup(*addresses, grid=(1,), num_warps=self._warps)
+
+    def __call__(self, programs: int, addresses: list[int]) -> None:
+        if launcher := self._launchers.get(programs):
+            launcher(*addresses)
+        elif programs:
+            self.compilation.result()
+            if compiled := self._function[(programs,)](*addresses, num_warps=self._warps):
+                self._launchers[programs] = compiled[programs, 1, 1]
+
+
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """Triton launches on the current device, wherever the tensors are."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
@@ -62,28 +87,30 @@ def integers(numbers: Iterable[int]) -> "array[int]":
 
 
 def upload(numbers: "array[int]", device: torch.device) -> Tensor:
+    if not is_capturing(device):
+        return _on_host(numbers, device).to(device, non_blocking=True, copy=True)
+    keep_for_replay(host := torch.frombuffer(numbers, dtype=torch.int64).pin_memory())
+    return host.to(device, non_blocking=True)  # the copy becomes part of the graph
+
+
+def _on_host(numbers: "array[int]", device: torch.device) -> Tensor:
     host = torch.frombuffer(numbers, dtype=torch.int64)
-    if is_capturing(device):  # the copy becomes part of the graph
-        host = host.pin_memory()
-        keep_for_replay(host)
-    elif device.type == "cuda" and host.nbytes > _INLINE_COPY_BYTES:
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+    large = device.type == "cuda" and 8 * len(numbers) > _INLINE_COPY_BYTES
+    return host.pin_memory() if large else host
 
 
 class Addresses:
     """A list of addresses on the device, sent again only when it changes."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._sent: tuple[array[int], Tensor] | None = None
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._sent: array[int] | None = None
+        self._table = torch.empty(count, dtype=torch.int64, device=device)
 
     def of(self, addresses: "array[int]", capturing: bool) -> Tensor:
-        if self._sent is not None and self._sent[0] == addresses:
-            if capturing:
-                keep_for_replay(self._sent[1])
-            return self._sent[1]
-        table = upload(addresses, self._device)
-        if not capturing:  # a captured copy has not happened yet
-            self._sent = addresses, table
-        return table
+        if capturing:  # the caller's graph must not see what later steps send
+            keep_for_replay(table := upload(addresses, self._table.device))
+            return table
+        if addresses != self._sent:
+            self._table.copy_(_on_host(addresses, self._table.device), non_blocking=True)
+            self._sent = addresses
+        return self._table

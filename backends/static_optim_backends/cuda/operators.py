@@ -1,24 +1,15 @@
-"""Each torch operator as a Triton expression."""
+"""Each of torch's pointwise operators as a Triton expression."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
 
-from static_optim.engine.program import Program, dtype_of
-from static_optim.engine.slots import Unsupported
+from static_optim.program.graph import Node, Unsupported
 
-DTYPES = {
-    torch.bool: "tl.int1",
-    torch.int32: "tl.int32",
-    torch.int64: "tl.int64",
-    torch.float16: "tl.float16",
-    torch.bfloat16: "tl.bfloat16",
-    torch.float32: "tl.float32",
-    torch.float64: "tl.float64",
-}
+_NUMBERS = "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+DTYPES = {getattr(torch, name): f"tl.{name}" for name in _NUMBERS.split()} | {torch.bool: "tl.int1"}
 
 
 def _times(factor: str | None, x: str) -> str:
@@ -30,87 +21,144 @@ def _clamp(x: str, min: str | None = None, max: str | None = None) -> str:
     return floored if max is None else f"minimum({floored}, {max})"
 
 
+def _divide(a: str, b: str, rounding_mode: str | None = None) -> str:
+    functions = {None: "divide", "floor": "floor_divide", "trunc": "truncated_divide"}
+    return f"{functions[rounding_mode]}({a}, {b})"
+
+
+def _library(name: str) -> Callable[..., str]:
+    return lambda *operands: f"libdevice.{name}({', '.join(operands)})"
+
+
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_FLAG = "({} != 0).to(tl.int32)"
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_LIBRARY = "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp exp2 expm1 hypot"
+_LIBRARY += " log log10 log1p log2 sin sinh tan tanh"
 
 # Operands arrive as source text, already in the dtype that torch would compute in.
 OPERATORS: dict[str, Callable[..., str]] = {
     "add": lambda a, b, alpha=None: f"{a} + {_times(alpha, b)}",
     "sub": lambda a, b, alpha=None: f"{a} - {_times(alpha, b)}",
     "rsub": lambda a, b, alpha=None: f"{b} - {_times(alpha, a)}",
-    "mul": lambda a, b: f"{a} * {b}",
-    "div": lambda a, b: f"divide({a}, {b})",
+    "mul": "{} * {}".format,
+    "div": _divide,
+    "floor_divide": "floor_divide({}, {})".format,
+    "remainder": "remainder({}, {})".format,
+    "fmod": "truncated_remainder({}, {})".format,
     "addcmul": lambda x, a, b, value=None: f"{x} + {_times(value, a)} * {b}",
-    "addcdiv": lambda x, a, b, value=None: f"{x} + {_times(value, f'divide({a}, {b})')}",
-    "lerp": lambda a, b, weight: f"{a} + {weight} * ({b} - {a})",
-    "remainder": lambda a, b: f"remainder({a}, {b})",
-    "pow": lambda a, b: f"power({a}, {b})",
-    "square": lambda a: f"{a} * {a}",
-    "neg": lambda a: f"-{a}",
-    "sqrt": lambda a: f"sqrt({a})",
-    "rsqrt": lambda a: f"1.0 / sqrt({a})",
-    "reciprocal": lambda a: f"1.0 / {a}",
-    # In float64 the naive forms keep more than float32's accuracy near zero.
-    "expm1": lambda a: f"tl.exp({a}.to(tl.float64)) - 1",
-    "log1p": lambda a: f"tl.log({a}.to(tl.float64) + 1)",
-    "tanh": lambda a: f"1 - 2 / (tl.exp(2 * {a}.to(tl.float64)) + 1)",
-    "sign": lambda a: f"tl.where({a} > 0, 1, tl.where({a} < 0, -1, 0))",
-    **{name: f"tl.{name}({{}})".format for name in ("abs", "ceil", "exp", "floor", "log")},
-    "minimum": lambda a, b: _clamp(a, max=b),
-    "maximum": _clamp,
-    "clamp": _clamp,
-    "clamp_min": _clamp,
+    "addcdiv": lambda x, a, b, value=None: f"{x} + divide({_times(value, a)}, {b})",
+    "lerp": "tl.where({2} < 0.5, {0} + {2} * ({1} - {0}), {1} - (1 - {2}) * ({1} - {0}))".format,
+    "pow": "power({}, {})".format,
+    "neg": "negative({})".format,
+    "abs": "tl.abs({})".format,
+    "sqrt": "sqrt({})".format,
+    "rsqrt": "reciprocal(sqrt({}))".format,
+    "reciprocal": "reciprocal({})".format,
+    "sigmoid": "reciprocal(1 + libdevice.exp(-{}))".format,
+    **{name: _library(name) for name in _LIBRARY.split()},
+    **{name: _library(name) for name in ("ceil", "floor", "trunc")},
+    "round": _library("rint"),
+    "frac": "{0} - libdevice.trunc({0})".format,
+    **dict.fromkeys(("sign", "sgn"), "tl.where({0} > 0, 1, tl.where({0} < 0, -1, 0))".format),
+    "relu": "tl.where({0} < 0, 0, {0})".format,
+    "minimum": "minimum({}, {})".format,
+    "maximum": "maximum({}, {})".format,
+    "fmin": "tl.where({1} != {1}, {0}, tl.where({0} < {1}, {0}, {1}))".format,
+    "fmax": "tl.where({1} != {1}, {0}, tl.where({0} > {1}, {0}, {1}))".format,
+    **dict.fromkeys(("clamp", "clamp_min"), _clamp),
     "clamp_max": lambda a, b: _clamp(a, max=b),
-    "where": lambda condition, a, b: f"tl.where({condition} != 0, {a}, {b})",
-    "masked_fill": lambda a, condition, b: f"tl.where({condition} != 0, {b}, {a})",
+    "nan_to_num": "without_specials({}, {}, {}, {})".format,
+    "where": "tl.where({} != 0, {}, {})".format,
+    "masked_fill": "tl.where({1} != 0, {2}, {0})".format,
     **{name: f"{{}} {symbol} {{}}".format for name, symbol in _COMPARISONS.items()},
-    "isnan": lambda a: f"{a} != {a}",
-    **dict.fromkeys(("bitwise_and", "logical_and"), "{} & {}".format),
-    **dict.fromkeys(("bitwise_or", "logical_or"), "{} | {}".format),
-    **dict.fromkeys(("bitwise_not", "logical_not"), "~{}".format),
-    **dict.fromkeys(("_to_copy", "alias", "clone", "detach", "scalar_tensor"), "{}".format),
-    "zeros_like": lambda a: f"tl.zeros_like({a})",
-    "ones_like": lambda a: f"tl.zeros_like({a}) + 1",
-    "full_like": lambda a, value: f"tl.zeros_like({a}) + {value}",
+    "isnan": "{0} != {0}".format,
+    "isinf": 'tl.abs({}.to(tl.float64)) == float("inf")'.format,
+    "signbit": "libdevice.copysign(tl.full((), 1, tl.float64), {}.to(tl.float64)) < 0".format,
+    **{f"bitwise_{name}": f"{{}} {symbol} {{}}".format for name, symbol in _BITWISE.items()},
+    **{f"logical_{name}": f"{_FLAG} {s} {_FLAG}".format for name, s in _BITWISE.items()},
+    "bitwise_not": "~{}".format,
+    "logical_not": "{} == 0".format,
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), "shift_left({}, {})".format),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right({}, {})".format),
+    **dict.fromkeys(("_to_copy", "clone", "expand", "scalar_tensor", "full_like"), "{}".format),
+    "nearest_bfloat16": "nearest_bfloat16({})".format,
 }
 
-_PLACEMENT = ("dtype", "device", "layout", "pin_memory", "memory_format")
+# These take their operands in the dtype that the operands share, and not in the result's.
+_TESTS = (*_COMPARISONS, "isnan", "isinf", "signbit", *(n for n in OPERATORS if "logical" in n))
+_PLACEMENT = ("dtype", "device", "layout", "non_blocking")
 
 
-def expression(node: fx.Node, program: Program) -> str:
-    """The source of `node`, which names each operand by its name in the graph."""
-    name, args = node.target.overloadpacket.__name__, node.args  # type: ignore[union-attr]
-    if name == "pow" and not isinstance(args[1], fx.Node) and args[1] in (2, 0.5):
-        name, args = "square" if args[1] == 2 else "sqrt", args[:1]
-    result = dtype_of(node)
-    working = _operand_dtype(node, program) if name in (*_COMPARISONS, "isnan") else result
-    if working in (torch.float16, torch.bfloat16):
-        working = torch.float32
+def expression(
+    node: Node, name_of: Callable[[Node], str], number: Callable[[Any, str], str]
+) -> str:
+    """The source of a pointwise node. `number` writes a constant of some Triton type."""
+    name, args = _plain_form(node)
+    working = working_dtype(node)
 
     def operand(value: Any) -> str | None:
-        if isinstance(value, fx.Node):
-            if dtype_of(value) == working:
-                return value.name
-            cast = f"({value.name} != 0)" if working == torch.bool else value.name
-            return f"{cast}.to({DTYPES[working]})"
-        if value is None:
-            return None
-        number = repr(value) if math.isfinite(value) else f'float("{value}")'
-        return f"tl.full((), {number}, {DTYPES[working]})"
+        if isinstance(value, Node):
+            return cast(name_of(value), value.dtype, working)
+        if isinstance(value, bool | int) and not working.is_floating_point:
+            limits = torch.iinfo(working)
+            if not limits.min <= value <= limits.max:
+                raise Unsupported(
+                    f"the rule uses {node.op} on {value}, which {working} cannot hold"
+                )
+        return number(value, DTYPES[working]) if isinstance(value, bool | int | float) else value
 
     try:
         keywords = {key: operand(v) for key, v in node.kwargs.items() if key not in _PLACEMENT}
-        return f"({OPERATORS[name](*map(operand, args), **keywords)}).to({DTYPES[result]})"
-    except (KeyError, TypeError):
-        raise Unsupported(f"the rule uses {node.target}, which has no Triton translation") from None
+        result = f"({OPERATORS[name](*map(operand, args), **keywords)})"
+    except (KeyError, TypeError, IndexError):
+        raise Unsupported(f"the rule uses {node.op}, which has no Triton translation") from None
+    if node.dtype == torch.bool:
+        return f"({result} != 0)"
+    return cast(f"{result}.to({DTYPES[working]})", working, node.dtype)
 
 
-def _operand_dtype(node: fx.Node, program: Program) -> torch.dtype:
-    """The dtype in which torch compares the node's operands."""
+def literal(value: Any, dtype: str) -> str:
+    if dtype.startswith("tl.float"):
+        value = repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+        minus_zero = value == "-0.0"
+        return f"negative({literal(0, dtype)})" if minus_zero else f"tl.full((), {value}, {dtype})"
+    return f"tl.full((), {int(value)}, {dtype})"
 
-    def example(value: Any) -> Any:
-        if not isinstance(value, fx.Node):
-            return value
-        return torch.empty((1,) if value in program.varying else (), dtype=dtype_of(value))
 
-    first, *others = map(example, node.args)
-    return torch.result_type(first, others[0]) if others else first.dtype
+def cast(source: str, given: torch.dtype, wanted: torch.dtype) -> str:
+    return source if given == wanted else f"{source}.to({DTYPES[wanted]})"
+
+
+def working_dtype(node: Node) -> torch.dtype:
+    """As in torch, 16-bit floats are computed in float32. Flags are, here, small integers."""
+    name, dtype = _plain_form(node)[0], node.dtype
+    if name in _TESTS or (name == "_to_copy" and dtype == torch.bool):
+        first, *others = (
+            torch.empty(each.shape, dtype=each.dtype, device="meta")
+            if isinstance(each, Node)
+            else each
+            for each in node.args
+        )
+        dtype = torch.result_type(first, others[0]) if others else first.dtype
+    halves = (torch.float16, torch.bfloat16)
+    return torch.float32 if dtype in halves else torch.int32 if dtype == torch.bool else dtype
+
+
+def _plain_form(node: Node) -> tuple[str, tuple[Any, ...]]:
+    """The entry of `OPERATORS` that computes the node, and all its operands."""
+    name, args = getattr(node.op, "overloadpacket", node.op).__name__, node.args
+    if name == "pow" and not isinstance(args[1], Node) and args[1] in (2, 0.5, -0.5):
+        return {2: "mul", 0.5: "sqrt", -0.5: "rsqrt"}[args[1]], args[:1] * (1 + (args[1] == 2))
+    if name in ("zeros_like", "ones_like", "full_like"):
+        return "full_like", args[1:] or (name == "ones_like",)
+    if name == "bitwise_not" and node.dtype == torch.bool:
+        return "logical_not", args
+    rounds = name in ("ceil", "floor", "trunc", "round", "nan_to_num")
+    if name == "expand" or (rounds and not node.dtype.is_floating_point):
+        return "clone", args[:1]
+    if name == "nan_to_num":
+        limits, given = torch.finfo(node.dtype), (*args[1:], None, None, None)
+        pairs = zip(given, (0.0, limits.max, limits.min), strict=False)
+        return name, (args[0], *(default if value is None else value for value, default in pairs))
+    return name, args

@@ -1,0 +1,93 @@
+"""Replaying a step as a CUDA graph, when launching its many small kernels is the cost.
+
+Kernels find the gradients through tables, so a recording stays valid when those move.
+"""
+
+from typing import Any
+
+import torch
+
+from static_optim.program.graph import Kind
+from static_optim.program.schedule import Runner, Schedule
+from static_optim.program.slots import Control, Gradients
+from static_optim.rules.eigenbasis import exact_eigenbasis
+from static_optim_backends.cuda.fused import FusedRunner, mark_written
+from static_optim_backends.cuda.launch import is_capturing, on_device
+
+# A graph holds on to its scratch memory, and larger models keep the GPU busy without one.
+MOST_ELEMENTS = 2**26
+FEWEST_BUCKETS = 4
+_NEVER_WAIT = ("cat", "new_zeros", "permute", "select", "slice")  # others may read a value
+
+
+def schedule_for(runners: list[Runner], indices: list[Any]) -> Schedule:
+    staged = [r for r in runners if isinstance(r, FusedRunner) and not r.program.any_shape]
+    small = sum(slot.param.numel() for r in staged for slot in r.slots) <= MOST_ELEMENTS
+    pays = small and len(staged) >= FEWEST_BUCKETS
+    replays = pays and all(_can_record(runner, staged[0].device) for runner in runners)
+    return (Replay if replays else Schedule)(runners, indices)
+
+
+def _can_record(runner: Runner, device: torch.device) -> bool:
+    if not (isinstance(runner, FusedRunner) and runner.device == device and device.type == "cuda"):
+        return False
+    program = runner.program
+    return (
+        all(n.op.__name__.partition(".")[0] in _NEVER_WAIT for n in program.of_kind(Kind.OTHER))
+        and all(n.op.epoch is not None for n in program.of_kind(Kind.MEETING))
+        and not any(n.op.communicates for n in program.of_kind(Kind.BATCHED))
+        and exact_eigenbasis not in program.primitives
+    )
+
+
+class Replay(Schedule):
+    """Runs directly the first time, and whenever the step is unlike the one that it recorded."""
+
+    def __init__(self, runners: list[Any], indices: list[Any]) -> None:
+        super().__init__(runners, indices)
+        self.device = runners[0].device
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self._recorded: Any = None
+        self._multiplier = torch.ones((), device=self.device)
+        self._skip = torch.zeros((), dtype=torch.bool, device=self.device)
+
+    def run(self, gradients: Gradients, control: Control) -> None:
+        if is_capturing(self.device):
+            super().run(gradients, control)
+            return
+        progress = self.begin(
+            gradients,
+            control._replace(
+                multiplier=_in(self._multiplier, control.multiplier),
+                skip=_in(self._skip, control.skip),
+            ),
+        )
+        # Holding the tables keeps their addresses from being anything else's.
+        outline = [
+            each and (each[1].tables, id(each[1].kernels), each[1].arguments) for each in progress
+        ]
+        if outline != self._recorded:
+            self.graph, self._recorded = None, outline
+            self.finish(progress)
+            return
+        runs = [each[1] for each in progress if each]
+        with on_device(self.device):
+            self.graph = self.graph or self._record(progress)
+            self.graph.replay()
+        for run in runs:
+            mark_written(run)
+
+    def _record(self, progress: list[Any]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # "thread_local" lets a data loader's thread go on pinning memory meanwhile.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.finish(progress)
+            finally:
+                graph.capture_end()
+        return graph
+
+
+def _in(cell: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor | None:
+    return None if value is None else cell.copy_(value)

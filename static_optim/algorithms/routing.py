@@ -1,0 +1,154 @@
+"""Which of Hybrid's roles each parameter of a model has."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from static_optim.algorithms.muon import INTERLEAVED
+from static_optim.backends.dtensor.layout import hidden_sharder
+
+EMBEDDINGS, MATRICES, OTHERS = "embeddings", "matrices", "others"
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_HEAD_NAME = re.compile(r"(.*_)?head|output|classifier|score|unembed.*")
+_TABLE_NAME = re.compile(r"emb|token|(^|_)(pos|position|positions|positional|pe|wpe)(_|$)")
+
+
+class Assignment(NamedTuple):
+    """What the model tells about one parameter."""
+
+    name: str
+    role: str  # or, if a glob has overruled that, the name of an algorithm
+    reason: str
+    decays: bool = True
+    stacked: bool | str = False  # as Muon takes it
+    transposed: bool = False  # stored as (in, out)
+
+
+class Route(NamedTuple):
+    """Which algorithm updates one parameter, and why."""
+
+    parameter: str
+    shape: tuple[int, ...]
+    algorithm: str
+    group: int
+    reason: str
+
+
+class Routing(list[Route]):
+    """A list of routes that prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [Route._fields, *([str(cell) for cell in route] for route in self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assignment]:
+    """`overrides` maps globs to algorithms, and the first match wins."""
+    if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
+        raise ValueError(f"{lazy[0]!r} is lazy and has no shape yet: run the model once first")
+    heads = _heads(model)
+    uses: dict[Tensor, list[Assignment]] = {}  # a tied weight has several
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if sharder := hidden_sharder(param):
+            raise ValueError(f"{sharder} has flattened {name!r}, and matrices need their shapes")
+        layer = model.get_submodule(name.rpartition(".")[0])
+        uses.setdefault(param, []).append(_choose(name, param, layer, layer in heads))
+
+    names = [use.name for tied in uses.values() for use in tied]
+    for glob in overrides:
+        if not any(fnmatchcase(name, glob) for name in names):
+            raise ValueError(f"routing {glob!r} matches no parameter; names look like {names[:3]}")
+    return {param: _settle(tied, overrides) for param, tied in uses.items()}
+
+
+def _settle(uses: list[Assignment], overrides: Mapping[str, str]) -> Assignment:
+    """One assignment for all of a parameter's names. A table is a table, whatever else it is."""
+    assignment = next((use for use in uses if use.role == EMBEDDINGS), uses[0])
+    reason = assignment.reason
+    for glob, algorithm in overrides.items():
+        if any(fnmatchcase(use.name, glob) for use in uses):
+            assignment, reason = assignment._replace(role=algorithm), f"matches {glob!r}"
+            break
+    if len(uses) > 1:
+        reason += ", tied to " + ", ".join(use.name for use in uses[1:])
+    return assignment._replace(name=uses[0].name, reason=reason)
+
+
+def _choose(name: str, param: Tensor, layer: nn.Module, is_head: bool) -> Assignment:
+    leaf, kind = name.rpartition(".")[2].lower(), type(layer).__name__.lower()
+    if param.ndim < 2 or "bias" in leaf or kind.endswith("norm"):
+        return Assignment(name, OTHERS, "bias or gain", decays=False)
+    if sum(size > 1 for size in param.shape) < 2 or param.numel() == 0:
+        return Assignment(name, OTHERS, "a vector in all but shape")
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        return Assignment(name, EMBEDDINGS, "embedding")
+    if _is_transposed(layer):
+        if is_head:  # Sinkhorn needs the vocabulary in the rows
+            return Assignment(name, OTHERS, "head stored as (in, out)", transposed=True)
+        return Assignment(name, MATRICES, "matrix stored as (in, out)", transposed=True)
+    if is_head:
+        return Assignment(name, EMBEDDINGS, "head")
+    if isinstance(layer, _CONVOLUTIONS):
+        if layer.groups > 1 and param.shape[1] == 1:
+            return Assignment(name, OTHERS, "depthwise filters")
+        return Assignment(name, MATRICES, "convolution")
+    if _TABLE_NAME.search(leaf):
+        return Assignment(name, OTHERS, "learned positions or tokens")
+    if param.ndim == 2:
+        return Assignment(name, MATRICES, "matrix")
+    if kind == "topkexpertssparselinear":  # ModelZoo's
+        return Assignment(
+            name, MATRICES, "experts stored as (out, experts, in)", stacked=INTERLEAVED
+        )
+    if "expert" in name.lower() or "expert" in kind:
+        return Assignment(name, MATRICES, "stack of experts", stacked=True)
+    return Assignment(name, OTHERS, "neither a convolution nor experts", stacked=True)
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    """Hugging Face's `Conv1D`, a linear layer with its weight as (in, out)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
+def _heads(model: nn.Module) -> list[nn.Module]:
+    """The layers that make predictions, by the best evidence that there is."""
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) or _is_transposed(layer)
+    }
+    declared = [_declared_head(module) for module in model.modules()]
+    if found := [layer for layer in layers.values() if layer in declared]:
+        return found
+
+    # A layer such as blocks.11.mlp.output is one of a series, whatever its name and shape.
+    outer = {name: layer for name, layer in layers.items() if not re.search(r"(^|\.)\d+\.", name)}
+    if found := [outer[name] for name in outer if _HEAD_NAME.fullmatch(name.rpartition(".")[2])]:
+        return found
+
+    oblong = [layer for layer in outer.values() if len(set(_weight_shape(layer))) > 1]
+    tables = [_weight_shape(m) for m in model.modules() if isinstance(m, nn.Embedding)]
+    if found := [layer for layer in oblong if _weight_shape(layer) == max(tables, default=None)]:
+        return found[-1:]
+    return [layer for layer in list(layers.values())[-1:] if layer in oblong]
+
+
+def _declared_head(module: nn.Module) -> nn.Module | None:
+    """What a Hugging Face or ModelZoo model calls its head."""
+    try:
+        return module.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _weight_shape(layer: nn.Module) -> tuple[int, ...]:
+    return tuple(layer.weight.shape)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""The backends that need nothing but torch. Each runs a program, and knows no algorithm."""

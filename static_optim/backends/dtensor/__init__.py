@@ -1,0 +1,1 @@
+"""Programs on the shards of DTensors."""

@@ -1,0 +1,87 @@
+"""The path that works everywhere: the rule as written, for one parameter after another."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from static_optim.backends.dtensor.collectives import gather
+from static_optim.backends.dtensor.layout import Layout, layout_of, local
+from static_optim.program.memory import is_ordinary
+from static_optim.program.schedule import Progress, Runner
+from static_optim.program.slots import Control, Gradients, Slot
+from static_optim.program.update import advance, write
+from static_optim.rules.algorithm import Tensors
+from static_optim.rules.primitives import context
+from static_optim.rules.state import PARAM
+
+
+def active(slots: list[Slot], gradients: Gradients, control: Control) -> Progress | None:
+    """What `begin` returns for a runner that needs only the gradients that there are."""
+    grads = [grad for grad in gradients.tensors if grad is not None]
+    if len(grads) < len(slots):
+        slots = [slots[index] for index, grad in enumerate(gradients.tensors) if grad is not None]
+    return (slots, (grads, control, [])) if len(grads) > 0 else None
+
+
+def part_of(slot: Slot, name: str) -> Tensor:
+    """A stored tensor, as far as this rank holds it."""
+    return local(slot.param if name == PARAM else slot.state[name])
+
+
+class PlainRunner(Runner):
+    def begin(self, gradients: Gradients, control: Control) -> Progress | None:
+        return active(self.slots, gradients, control)
+
+    def resume(self, segment: int, progress: Progress, answers: Any) -> tuple[Progress, Any]:
+        slots, (grads, control, _) = progress
+        settings, hp = None, {}
+        for index, slot in enumerate(slots):
+            grad = grads[index]
+            if slot.settings is not settings:
+                settings, hp = slot.settings, slot.settings.read()
+                hp["global_step"] = control.clock.count.to(grad.device).reshape(()) + 1
+            tensors = {name: part_of(slot, name) for name in (PARAM, *slot.state)}
+            multiplier = None if control.multiplier is None else control.multiplier.to(grad.device)
+            for name, value in self.advance(slot, dict(tensors), grad, hp, multiplier).items():
+                value = value.reshape(tensors[name].shape) if name in slot.scalars else value
+                write(tensors[name], value, control)
+        return progress, []
+
+    def advance(self, slot: Slot, tensors: Tensors, grad: Tensor, hp: Any, scale: Any) -> Tensors:
+        tensors.update({name: tensors[name].reshape(()) for name in slot.scalars})
+        if is_dynamo_compiling():
+            new = advance(slot.task, tensors, grad, hp, scale)
+            return {name: value.clone() for name, value in new.items()}
+        context.one_at_a_time = True
+        try:
+            new = advance(slot.task, tensors, grad, hp, scale)
+        finally:
+            context.one_at_a_time = False
+        # A stored tensor that is handed on under another name must outlive the write to its own.
+        held = {_memory(tensor) for tensor in tensors.values()}
+        return {name: v.clone() if _memory(v) in held else v for name, v in new.items()}
+
+
+def _memory(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else None
+
+
+class GatheringRunner(PlainRunner):
+    """For a sharded rule that cannot be traced: each rank runs it whole, and keeps its own part."""
+
+    def __init__(self, slots: list[Slot], program: None) -> None:
+        super().__init__(slots, program)
+        self.layouts: dict[str, dict[str, Layout]] = {
+            slot.name: {name: layout_of(t) for name, t in {PARAM: slot.param, **slot.state}.items()}
+            for slot in slots
+        }
+
+    def advance(self, slot: Slot, tensors: Tensors, grad: Tensor, hp: Any, scale: Any) -> Tensors:
+        layouts = self.layouts[slot.name]
+        whole = {name: gather(part[None], layouts[name])[0] for name, part in tensors.items()}
+        new = super().advance(slot, whole, gather(grad[None], layouts[PARAM])[0], hp, scale)
+        return {
+            name: v.expand(layouts[name].shape)[layouts[name].box] if layouts[name].axes else v
+            for name, v in new.items()
+        }

@@ -1,1 +1,0 @@
-"""Stepping on DTensors: FSDP2, tensor parallelism and both at once."""

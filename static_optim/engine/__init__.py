@@ -1,1 +1,0 @@
-"""How a rule gets run: the machinery between the base class and the backends."""

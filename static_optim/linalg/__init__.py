@@ -1,1 +1,0 @@
-"""Linear algebra built from matrix products, which every compiler can lower."""

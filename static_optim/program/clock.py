@@ -1,0 +1,112 @@
+"""Deciding when periodic work is due, and skipping it where the backend can."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from static_optim import torch_private
+
+Due = bool | Tensor
+Branch = Callable[[], Sequence[Tensor]]
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    """Whether the tensor is a node of a graph that XLA or Cerebras will compile."""
+    return tensor.device.type in ("xla", "lazy")
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a graph, which must then serve every step."""
+    return (
+        is_dynamo_compiling()
+        or is_deferred(tensor)
+        or tensor.is_meta
+        or torch_private.is_intercepted()
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def select(due: Due, compute: Branch, otherwise: Branch) -> Sequence[Tensor]:
+    """`compute()` if `due`, else `otherwise()`. Only a graph that cannot branch pays for both."""
+    if isinstance(due, bool):
+        return compute() if due else otherwise()
+    if is_dynamo_compiling():
+        flat, likes = torch.cond(due, _packed(compute), _packed(otherwise), ()), otherwise()
+        parts = flat.split([like.numel() for like in likes] + [1])
+        # Copies, since another `torch.cond` could not take two views of one tensor.
+        return [parts[i].view(like.shape).to(like, copy=True) for i, like in enumerate(likes)]
+    pairs = zip(compute(), otherwise(), strict=True)
+    return [torch.where(due.to(new.device), new, old) for new, old in pairs]
+
+
+def _packed(branch: Branch) -> Callable[[], Tensor]:
+    """`torch.cond` wants fresh memory, laid out alike in both branches. Inductor drops a clone."""
+
+    def pack() -> Tensor:
+        tensors = branch()
+        flat = [tensor.reshape(-1).to(tensors[0].device) for tensor in tensors]
+        return torch.cat([*flat, flat[0].new_zeros(1)])
+
+    return pack
+
+
+class Clock:
+    """The number of steps taken, which lives on the device, and what the host knows of it.
+
+    Reading it from a GPU would drain the queue, so the host counts along. After a step that may
+    have been skipped it knows only a range, and it looks up the outcome when that matters.
+    """
+
+    def __init__(self, count: Tensor) -> None:
+        self.count = count
+        self._possible: range | None = None
+        self._outcome: tuple[Tensor, torch.cuda.Event] | None = None
+        self._coming: tuple[Tensor, torch.cuda.Event] | None = None
+        self._replayed = False  # a CUDA graph may take steps that the host does not see
+
+    def due(self, period: int) -> Due:
+        """Whether the coming step is one of 1, period + 1, and so on."""
+        if is_recorded(self.count) or self._replayed:
+            return (self.count % period == 0).reshape(())
+        if not self.count.is_cuda:
+            return int(self.count) % period == 0
+        if self._possible is None:
+            self._learn(self.count)
+        elif self._outcome is not None and any(n % period == 0 for n in self._possible):
+            count, arrived = self._outcome
+            arrived.synchronize()
+            self._learn(count)
+        assert self._possible is not None
+        return self._possible.start % period == 0
+
+    def begin_step(self, skip: Tensor | None) -> None:
+        """Ask for the step's outcome before its work is queued, so that the answer comes early."""
+        if self._possible is not None and (skip is not None or len(self._possible) > 1):
+            taken = 1 if skip is None else ~skip.to(self.count.device)
+            self._coming = None if self._is_captured() else self._request(self.count + taken)
+
+    def end_step(self, skip: Tensor | None) -> None:
+        if self._is_captured():
+            self._replayed, self._possible = True, None
+        elif self._possible is not None:
+            self._possible = range(self._possible.start + (skip is None), self._possible.stop + 1)
+            if len(self._possible) > 1:
+                self._outcome = self._coming or self._request(self.count)
+        self._coming = None
+
+    def _is_captured(self) -> bool:
+        return self.count.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def _request(self, count: Tensor) -> tuple[Tensor, "torch.cuda.Event"]:
+        copy = count.to("cpu", non_blocking=True)
+        return copy, torch.cuda.current_stream(count.device).record_event()
+
+    def follow(self, count: Tensor) -> None:
+        """The count has been moved, loaded, or raised by a compiled step."""
+        self.count, self._possible = count, None
+
+    def _learn(self, count: Tensor) -> None:
+        steps = int(count)
+        self._possible, self._outcome = range(steps, steps + 1), None

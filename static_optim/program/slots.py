@@ -1,0 +1,79 @@
+"""One parameter with everything that its update needs, and what a step decides for all of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from static_optim.program.clock import Clock
+from static_optim.program.settings import DeviceSettings
+from static_optim.rules.algorithm import Algorithm, Rule, Tensors
+
+
+class Task(NamedTuple):
+    """A rule, and how it is applied."""
+
+    rule: Rule
+    counts: bool = True  # as a step, unlike an update of statistics
+    anchors: tuple[str, ...] = ()  # state that starts as the parameter
+    facts: tuple[tuple[str, Any], ...] = ()  # about this parameter; the rule finds them in `hp`
+
+
+@dataclass(eq=False)
+class Slot:
+    """Plain containers only, because Dynamo reads it."""
+
+    name: str
+    param: Tensor
+    state: Tensors
+    scalars: tuple[str, ...]  # state that is one number
+    elementwise: tuple[str, ...]  # state that has the parameter's shape
+    settings: DeviceSettings
+    algorithm: type[Algorithm]
+    task: Task
+    layer: str = ""  # the same for a weight and its bias, if their rules exchange values
+    turn: int = 0  # slots that share memory are updated one after another, as in torch
+
+
+class Gradients(NamedTuple):
+    """One gradient, or None, for each slot."""
+
+    tensors: Sequence[Tensor | None]
+    # All are present, with their parameters' dtypes and strides. This spares a kernel the checks.
+    regular: bool = False
+
+
+class AttachedGradients(Sequence[Tensor | None]):
+    """The gradients that `params` hold. A kernel gets their addresses without Python objects."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+
+    def __len__(self) -> int:
+        return len(self.params)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.params[index].grad
+
+    def __iter__(self) -> Iterator[Tensor | None]:
+        return (param.grad for param in self.params)
+
+
+def share(gradients: Gradients, indices: Sequence[int] | None) -> Gradients:
+    """Those of some slots, or of all if `indices` is None."""
+    tensors = gradients.tensors
+    if indices is None:
+        return gradients
+    if isinstance(tensors, AttachedGradients):
+        return Gradients(AttachedGradients([tensors.params[index] for index in indices]), True)
+    return Gradients([tensors[index] for index in indices], gradients.regular)
+
+
+class Control(NamedTuple):
+    """What the whole step has decided, as 0-d tensors. None stands for 1 and for false."""
+
+    clock: Clock
+    multiplier: Tensor | None  # of every gradient: unscaling and clipping
+    skip: Tensor | None
+    unscale: Tensor | None  # the part of the multiplier that undoes a loss scale

@@ -1,0 +1,115 @@
+"""Operations that a backend may lower better than their plain definitions, which stand here."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Values = TypeVar("Values", Tensor, Sequence[Tensor])
+
+
+class _Context(threading.local):
+    tracer: Any = None
+    one_at_a_time = False  # a step is calling a rule as written, for one parameter after another
+
+
+context = _Context()
+
+
+def primitive(definition: Function) -> Function:
+    """Let the tracer see a call of this function as one operation."""
+
+    @functools.wraps(definition)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or context.tracer is None:
+            return definition(*args, **kwargs)
+        return context.tracer.primitive(call, args, kwargs)
+
+    return cast(Function, call)
+
+
+@primitive
+def matmul(left: Tensor, right: Tensor, approximate: bool = False) -> Tensor:
+    """The product of two matrices, or of two stacks of them, in their own dtype.
+
+    With `approximate`, a GPU may round the operands of a large product to 11 bits, as TF32 does.
+    """
+    return torch.ops.aten.matmul(left, right)  # Cerebras casts any other spelling to 16 bits
+
+
+def total(value: Tensor) -> Tensor:
+    """The sum of all elements of `value`, over all parameters that the algorithm is updating.
+
+    Every parameter's rule must take its totals in the same order.
+    """
+    return across_parameters(value.sum())
+
+
+@primitive
+def across_parameters(number: Tensor) -> Tensor:
+    return _alone(number)
+
+
+@primitive
+def across_layer(value: Tensor) -> Tensor:
+    """What the other parameter of this layer passes here, or `value` if it is not being updated."""
+    return _alone(value)
+
+
+def _alone(value: Tensor) -> Tensor:
+    if is_dynamo_compiling() or context.one_at_a_time:
+        raise RuntimeError("a rule that calls total() must be one that can be traced: see paths()")
+    return value
+
+
+@primitive
+def every(period: int, count: Tensor, compute: Callable[[], Values], otherwise: Values) -> Values:
+    """`compute()` when `count` is 1, `period` + 1, and so on, and `otherwise` at other steps.
+
+    If `count` is `hp["global_step"]`, a backend that can branch skips the work that is not due.
+    """
+    if period == 1:
+        return compute()
+    due, new = (count - 1) % period == 0, compute()
+    if isinstance(otherwise, Tensor):
+        return torch.where(due, cast(Tensor, new), otherwise)
+    return [torch.where(due, new[index], old) for index, old in enumerate(otherwise)]
+
+
+@primitive
+def positions(like: Tensor) -> Tensor:
+    """Each element's index in the whole tensor, in row-major order."""
+    index = torch.zeros_like(like, dtype=torch.int64)
+    for dim, size in enumerate(like.shape):
+        along = torch.arange(size, device=like.device).reshape(size, *[1] * (like.ndim - dim - 1))
+        index = index * size + along
+    return index
+
+
+def random_bits(like: Tensor, step: Tensor, seed: int = 0) -> Tensor:
+    """An int32 in [0, 2^24) for each element, which depends on its index, `step` and `seed` alone.
+
+    So it is the same on every backend, replica and sharding, and torch's generator is untouched.
+    """
+    keys = _scrambled(step, seed % 4093, seed // 4093 % 4091)
+    high, low = _scrambled(positions(like), *keys)
+    return high * 4096 + low
+
+
+def _scrambled(count: Tensor, first: Tensor | int, second: Tensor | int) -> tuple[Tensor, Tensor]:
+    """Two 12-bit numbers, from a Feistel network with two keys.
+
+    Nothing exceeds 2^24, since XLA divides integers in float32 and Cerebras has no shifts.
+    """
+    right = count % 4096
+    rest = ((count - right) // 4096).int()
+    left, right, second = rest % 4096, right.int(), second + rest // 4096 * 1597
+    for index, key in enumerate((first, second) * 3):
+        root = (right + (key + 987 * index)) % 4096
+        left, right = right, (left + root * root // 32) % 4096
+    return left, right

@@ -1,0 +1,253 @@
+"""The one place where a backend is chosen. Those with packages of their own load on first use."""
+
+import enum
+import importlib.util
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from static_optim import torch_private
+from static_optim.backends.dtensor import shards
+from static_optim.backends.dtensor.layout import layout_of, local
+from static_optim.backends.lists import ListRunner, LiteralRunner
+from static_optim.backends.plain import GatheringRunner, PlainRunner
+from static_optim.backends.sliced import SlicedRunner
+from static_optim.options import Backend
+from static_optim.program.graph import Kind, Program, Unsupported
+from static_optim.program.memory import is_ordinary
+from static_optim.program.schedule import Periodic, Runner, Schedule
+from static_optim.program.slots import Slot
+from static_optim.program.tracing import DEFINITIONS, Lowerings, trace
+from static_optim.rules.matrices import balance
+from static_optim.rules.primitives import across_parameters, matmul, positions
+
+# The most elements in a bucket, which bounds the scratch memory
+STACKED = 2**27
+LISTED = 2**20  # in eager lists, whose every temporary has the bucket's size
+
+
+class Mode(enum.Enum):
+    EAGER = enum.auto()
+    COMPILED = enum.auto()  # by Dynamo
+    INTERCEPTED = enum.auto()  # by another tracer, which must see torch's operators too
+
+
+class Path(NamedTuple):
+    """How one parameter is updated outside a compiler, and why."""
+
+    parameter: str
+    backend: str  # "triton" or "plain"
+    reason: str
+
+
+class Choice(NamedTuple):
+    """Slots with equal choices share a bucket."""
+
+    runner: Callable[[list[Slot], Any], Runner]
+    program: Program | None
+    key: Any = None
+    limit: float = math.inf
+
+
+def _cuda() -> Any:
+    from static_optim_backends import cuda
+
+    return cuda
+
+
+def _xla() -> Any:
+    from static_optim_backends import xla
+
+    return xla
+
+
+def choose(
+    slot: Slot, backend: Backend, mode: Mode, elsewhere: torch.device | None = None
+) -> tuple[Choice, Path]:
+    """With `elsewhere`, for the slot as if it lay on that device."""
+    device, lowerings = elsewhere or slot.param.device, DEFINITIONS
+    try:
+        _require_kernels(slot, backend, mode, device, checks_machine=elsewhere is None)
+        lowerings = _cuda().PRIMITIVES
+        program = _program(slot, _cuda().IN_KERNELS, device)
+        strides = _cuda().check(slot, program)
+    except Unsupported as obstacle:
+        if backend == "triton" and mode is Mode.EAGER:
+            raise ValueError(f'backend="triton" cannot update {slot.name}: {obstacle}') from None
+        choice, note = _choose_operators(slot, backend, mode, device, lowerings)
+        return choice, Path(slot.name, "plain", "; ".join(dict.fromkeys([str(obstacle), *note])))
+    note = [_cuda().describe(program), *shards.describe(program)]
+    choice = _bucket(_cuda().FusedRunner, program, slot, strides or None)
+    return choice, Path(slot.name, "triton", "; ".join(note))
+
+
+def _require_kernels(
+    slot: Slot, backend: Backend, mode: Mode, device: torch.device, checks_machine: bool
+) -> None:
+    if mode is not Mode.EAGER or backend == "plain":
+        raise Unsupported('backend="plain" was asked for')
+    interpreted = backend == "triton" and checks_machine and _cuda().is_interpreted()
+    if device.type != ("cpu" if interpreted else "cuda"):
+        raise Unsupported(f"it is on {device}")
+    if not is_ordinary(part := local(slot.param)) and not part.is_meta:
+        raise Unsupported(f"it is a {type(part).__name__}")
+    if part.dtype == torch.float64:
+        raise Unsupported("the kernels compute in float32, and it is float64")
+    if checks_machine and importlib.util.find_spec("triton") is None:
+        raise Unsupported("triton is not installed")
+    if checks_machine and (obstacle := _cuda().obstacle(device)):
+        if backend == "auto":
+            torch_private.warn_once(
+                f"static_optim cannot use its CUDA kernels: {obstacle}. Results are the same "
+                "without them, but steps take longer."
+            )
+        raise Unsupported(obstacle)
+
+
+def _choose_operators(
+    slot: Slot, backend: Backend, mode: Mode, device: torch.device, lowerings: Lowerings
+) -> tuple[Choice, list[str]]:
+    is_cut = bool(layout_of(slot.param).axes)
+    try:
+        program = _program(slot, lowerings, device)
+    except Unsupported as obstacle:
+        if is_cut:
+            return Choice(GatheringRunner, None), [str(obstacle), "all its state is gathered"]
+        return Choice(PlainRunner, None), [str(obstacle)]
+    note = shards.describe(program)
+    is_local = is_ordinary(local(slot.param)) and mode is not Mode.INTERCEPTED
+    if is_local and mode is Mode.EAGER and SlicedRunner.accepts(slot, program):
+        return Choice(SlicedRunner, program), note
+    if is_local and (mode is Mode.COMPILED or backend != "plain"):
+        limit = LISTED if mode is Mode.EAGER and program.any_shape else math.inf
+        return _bucket(ListRunner, program, slot, slot.settings, limit), note
+    if program.times or program.periods or (is_cut and not program.is_elementwise):
+        return _bucket(LiteralRunner, program, slot, slot.settings), note
+    return Choice(PlainRunner, None if program.outputs else program), note
+
+
+def _program(slot: Slot, lowerings: Lowerings, device: torch.device) -> Program:
+    if not layout_of(slot.param).axes:
+        program = trace(slot, lowerings, device)
+        counts_in_order = positions in program.primitives and not local(slot.param).is_contiguous()
+        return trace(slot, lowerings, device, by_shape=True) if counts_in_order else program
+    # Inside these, shards need to exchange only sums, or nothing.
+    lowerings = tuple(pair for pair in lowerings if pair[0] not in (balance, positions))
+    program = trace(slot, lowerings, device)
+    if shards.needs_shapes(program):
+        program = trace(slot, lowerings, device, by_shape=True)
+    return shards.on_shards(program, slot)
+
+
+def _bucket(
+    runner: Any, program: Program, slot: Slot, key: Any = None, limit: float = math.inf
+) -> Choice:
+    layout = layout_of(slot.param)
+    if layout.axes and not program.is_elementwise:  # ranks must agree, whichever runner each has
+        key, limit = (key, slot.settings), math.inf
+    if program.of_kind(Kind.BATCHED, Kind.OTHER) or (key is not None and not program.any_shape):
+        limit = STACKED * len(layout.boxes)
+    return Choice(runner, program, (key, slot.param.device, slot.algorithm), limit)
+
+
+def schedules(slots: dict[int, Slot], count: int, backend: Backend, mode: Mode) -> list[Any]:
+    """What runs these slots, which are some of `count`, in order."""
+    members: dict[tuple[int, Choice], list[int]] = {}
+    for index, slot in slots.items():
+        choice = choose(slot, backend, mode)[0]
+        if slot.turn and choice.program and across_parameters in choice.program.primitives:
+            raise ValueError(f"{slot.name} shares memory with another, and so cannot join a total")
+        members.setdefault((slot.turn, choice), []).append(index)
+    buckets = [
+        (turn, choice, part)
+        for (turn, choice), indices in members.items()
+        for part in _parts(indices, [_size(slots[index]) for index in indices], choice.limit)
+    ]
+    # The largest go first, so that a GPU is busy while the host launches the rest.
+    buckets.sort(key=lambda bucket: (bucket[0], -max(_size(slots[i]) for i in bucket[2])))
+    turns = [[bucket[1:] for bucket in own] for _, own in groupby(buckets, lambda each: each[0])]
+    try:
+        return [_schedule(own, slots, count, mode) for own in turns]
+    except Unsupported as obstacle:
+        torch_private.warn_once(f"{obstacle}. Results are the same, but steps take longer.")
+        return schedules(slots, count, backend, mode)
+
+
+def _schedule(buckets: list[Any], slots: dict[int, Slot], count: int, mode: Mode) -> Any:
+    def build(specialize: Callable[[Program], Program]) -> Schedule:
+        runners, shares = [], []
+        for choice, indices in buckets:
+            program = choice.program and specialize(choice.program)
+            if program is None or program.nodes:
+                runners.append(choice.runner([slots[index] for index in indices], program))
+                shares.append(None if len(indices) == count else indices)
+        fused = any(c.runner not in _OPERATOR_RUNNERS for c, _ in buckets) and not periods
+        return _cuda().combine(runners, shares) if fused else Schedule(runners, shares)
+
+    periods = sorted({period for c, _ in buckets if c.program for period in c.program.periods})
+    if periods and mode is not Mode.COMPILED:
+        return Periodic(periods, build)
+    return build(lambda program: program)
+
+
+_OPERATOR_RUNNERS = (GatheringRunner, ListRunner, LiteralRunner, PlainRunner, SlicedRunner)
+
+
+def _size(slot: Slot) -> int:
+    return max(tensor.numel() for tensor in (slot.param, *slot.state.values()))
+
+
+def _parts(indices: list[int], sizes: list[int], limit: float) -> list[list[int]]:
+    """Runs of about equal size, each within the limit unless one tensor is not."""
+    target = sum(sizes) / max(1, math.ceil(sum(sizes) / limit))
+    parts: list[list[int]] = []
+    held = math.inf
+    for index, size in zip(indices, sizes, strict=True):
+        if not parts or (limit < math.inf and (held >= target or held + size > limit)):
+            parts.append([])
+            held = 0
+        parts[-1].append(index)
+        held += size
+    return parts
+
+
+def product_on(device: torch.device, backend: Backend) -> Callable[..., Tensor]:
+    """What the primitive `matmul` becomes in eager code outside a rule."""
+    fast = device.type == "cuda" and backend != "plain" and not _cuda().obstacle(device)
+    return dict(_cuda().PRIMITIVES)[matmul].function if fast else matmul
+
+
+def watch(state: list[Tensor]) -> Any:
+    """The CUDA backend's fast test that no tensor has moved."""
+    from static_optim_backends.cuda import snapshot
+
+    return snapshot.Watch(state)
+
+
+# XLA
+
+
+def place(param: Tensor | None, tensors: Iterable[Tensor]) -> None:
+    """Tell a platform that spreads tensors over devices that these belong with `param`, if any."""
+    tensors = list(tensors)
+    if tensors and tensors[0].device.type == "xla" and _xla().is_spmd():
+        _xla().replicate(tensors) if param is None else _xla().shard_like(param, tensors)
+
+
+def awaits_marking(params: Sequence[Tensor]) -> bool:
+    """Whether XLA's SPMD is on, and none of these has been told how it is sharded."""
+    return _xla().is_spmd() and not any(map(_xla().is_marked, params))
+
+
+def step_context(slots: list[Slot]) -> AbstractContextManager[Any]:
+    """What the platform wants around a step."""
+    if torch.compiler.is_dynamo_compiling() or not slots or slots[0].param.device.type != "xla":
+        return nullcontext()
+    for slot in slots:  # parameters may have been sharded since
+        place(slot.param, [tensor for tensor in slot.state.values() if not tensor.is_meta])
+    return _xla().Float32Products()
