@@ -22,11 +22,9 @@ _owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 _TAKES_LISTS = torch.__version__ >= "2.5"  # of increment_version
 
-# None if this torch keeps them elsewhere. Its own wrapper then runs around every step.
-_GLOBAL_HOOKS = [
-    getattr(importlib.import_module("torch.optim.optimizer"), name, None)
-    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
-]
+_BASE: Any = importlib.import_module("torch.optim.optimizer")
+# If this torch keeps them elsewhere, its own wrapper runs around every step.
+_SEES_GLOBAL_HOOKS = all(hasattr(_BASE, f"_global_optimizer_{x}_hooks") for x in ("pre", "post"))
 
 
 @functools.cache
@@ -62,14 +60,12 @@ class TorchProtocols(torch.optim.Optimizer):
         """Keep torch from wrapping `step`, which runs its own hooks."""
 
     def _has_step_hooks(self) -> bool:
-        before, after = _GLOBAL_HOOKS
         return bool(
             len(self._optimizer_step_pre_hooks)
             or len(self._optimizer_step_post_hooks)
-            or before is None
-            or after is None
-            or len(before)
-            or len(after)
+            or not _SEES_GLOBAL_HOOKS
+            or len(_BASE._global_optimizer_pre_hooks)
+            or len(_BASE._global_optimizer_post_hooks)
         )
 
     def _save_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
@@ -186,7 +182,9 @@ def keep_dynamo_out_of_our_groups() -> None:
 @_optional(lambda tensor: None, "a compiled step cannot use CUDA graphs")
 def mark_static(tensor: Tensor) -> None:
     """Let CUDA graphs record the address of an input that the graph writes to."""
-    torch._dynamo.mark_static_address(tensor, guard=False)
+    # Before it inlined modules, in torch 2.5, Dynamo built a marked tensor into the graph.
+    inlines = torch.__version__ >= "2.10" or torch._dynamo.config.inline_inbuilt_nn_modules
+    torch._dynamo.mark_static_address(tensor, guard=not inlines)
 
 
 def dispatch_mode(handle: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:

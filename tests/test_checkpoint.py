@@ -106,6 +106,8 @@ def test_other_shapes_are_refused():
 )
 def test_torchs_checkpoint_of_another_algorithm_is_refused(ours, theirs):
     saved = trained(getattr(torch.optim, theirs)).state_dict()
+    if (ours, theirs) == ("AdamW", "Adam") and torch.__version__ < "2.6":
+        pytest.skip("this torch saves the two alike")
     assert_refused(trained(getattr(static_optim, ours)), saved, "")
 
 

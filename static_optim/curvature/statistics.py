@@ -84,7 +84,7 @@ def hand_over(
     fed: list[tuple[Slot, Recorder]], replicas: Replicas, clock: Clock, unscale: Tensor | None
 ) -> None:
     """Make the sums that are due those of all replicas and of the unscaled loss."""
-    for period in sorted({recorder.period for _, recorder in fed}):
+    for period in _periods(fed):
         if (due := clock.due(period)) is False:
             continue
         own = [pair for pair in fed if pair[1].period == period]
@@ -102,8 +102,13 @@ def hand_over(
 
 
 def clear(fed: list[tuple[Slot, Recorder]], clock: Clock) -> None:
+    idle = [period for period in _periods(fed) if clock.due(period) is False]
     for slot, recorder in fed:
         if recorder.transient:
             slot.state.update(recorder.stand_ins())
-        if recorder.transient or clock.due(recorder.period) is not False:
+        if recorder.transient or recorder.period not in idle:
             recorder.clear()
+
+
+def _periods(fed: list[tuple[Slot, Recorder]]) -> list[int]:
+    return sorted({recorder.period for _, recorder in fed})

@@ -101,4 +101,5 @@ class Periodic:
         key = frozenset(period for period, due in dues.items() if due) if known else None
         if key not in self._schedules:
             self._schedules[key] = self._build(lambda p: p if key is None else specialized(p, key))
-        self._schedules[key].run(gradients, control)
+        for schedule in self._schedules[key]:
+            schedule.run(gradients, control)

@@ -35,6 +35,10 @@ class Slot:
     layer: str = ""  # the same for a weight and its bias, if their rules exchange values
     turn: int = 0  # slots that share memory are updated one after another, as in torch
 
+    @property
+    def size(self) -> int:
+        return max(tensor.numel() for tensor in (self.param, *self.state.values()))
+
 
 class Gradients(NamedTuple):
     """One gradient, or None, for each slot."""

@@ -166,40 +166,37 @@ def schedules(slots: dict[int, Slot], count: int, backend: Backend, mode: Mode) 
     buckets = [
         (turn, choice, part)
         for (turn, choice), indices in members.items()
-        for part in _parts(indices, [_size(slots[index]) for index in indices], choice.limit)
+        for part in _parts(indices, [slots[index].size for index in indices], choice.limit)
     ]
     # The largest go first, so that a GPU is busy while the host launches the rest.
-    buckets.sort(key=lambda bucket: (bucket[0], -max(_size(slots[i]) for i in bucket[2])))
+    buckets.sort(key=lambda bucket: (bucket[0], -max(slots[i].size for i in bucket[2])))
     turns = [[bucket[1:] for bucket in own] for _, own in groupby(buckets, lambda each: each[0])]
     try:
-        return [_schedule(own, slots, count, mode) for own in turns]
+        return [each for own in turns for each in _schedules(own, slots, count, mode)]
     except Unsupported as obstacle:
         torch_private.warn_once(f"{obstacle}. Results are the same, but steps take longer.")
         return schedules(slots, count, backend, mode)
 
 
-def _schedule(buckets: list[Any], slots: dict[int, Slot], count: int, mode: Mode) -> Any:
-    def build(specialize: Callable[[Program], Program]) -> Schedule:
+def _schedules(buckets: list[Any], slots: dict[int, Slot], count: int, mode: Mode) -> list[Any]:
+    def build(specialize: Callable[[Program], Program]) -> list[Schedule]:
         runners, shares = [], []
         for choice, indices in buckets:
             program = choice.program and specialize(choice.program)
             if program is None or program.nodes:
                 runners.append(choice.runner([slots[index] for index in indices], program))
                 shares.append(None if len(indices) == count else indices)
-        fused = any(c.runner not in _OPERATOR_RUNNERS for c, _ in buckets) and not periods
-        return _cuda().combine(runners, shares) if fused else Schedule(runners, shares)
+        if all(choice.runner in _OPERATOR_RUNNERS for choice, _ in buckets):
+            return [Schedule(runners, shares)]
+        return _cuda().combine(runners, shares, bool(periods))
 
     periods = sorted({period for c, _ in buckets if c.program for period in c.program.periods})
     if periods and mode is not Mode.COMPILED:
-        return Periodic(periods, build)
+        return [Periodic(periods, build)]
     return build(lambda program: program)
 
 
 _OPERATOR_RUNNERS = (GatheringRunner, ListRunner, LiteralRunner, PlainRunner, SlicedRunner)
-
-
-def _size(slot: Slot) -> int:
-    return max(tensor.numel() for tensor in (slot.param, *slot.state.values()))
 
 
 def _parts(indices: list[int], sizes: list[int], limit: float) -> list[list[int]]:

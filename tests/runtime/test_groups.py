@@ -69,10 +69,10 @@ def test_a_compiled_step_takes_new_state_tensors_and_foreign_keys_with_one_graph
         optimizer.defaults["calls"] = optimizer.param_groups[0]["calls"] = seed
         step()
         torch.testing.assert_close(optimizer.state[params[0]]["exp_avg"], 0.1 * params[0].grad)
-    assert counter.frame_count == 1
+    assert counter.frame_count == (1 if torch.__version__ >= "2.5" else 3)
 
 
-def test_an_edit_of_the_lists_inside_compiled_code_is_refused():
+def test_an_edit_of_the_lists_inside_compiled_code_is_refused_or_in_force():
     first, second = params = parameters()
     optimizer, before = SGD([{"params": [first]}, {"params": [second]}]), copy.deepcopy(params)
     set_gradients(params, 0)
@@ -82,9 +82,13 @@ def test_an_edit_of_the_lists_inside_compiled_code_is_refused():
         optimizer.param_groups.pop()
         optimizer.step()
 
-    with pytest.raises(AttributeError, match="'tuple' object has no attribute 'pop'"):
+    try:
         update()
-    assert_identical(params, before)
+    except AttributeError as error:
+        assert "'tuple' object has no attribute 'pop'" in str(error)
+        assert_identical(params, before)
+    else:  # the newest Dynamo runs the function eagerly instead
+        assert not torch.equal(first, before[0]) and torch.equal(second, before[1])
 
 
 @every_path
@@ -173,6 +177,9 @@ def test_saving_without_a_trained_parameter_warns():
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "ASGD"])
 @pytest.mark.parametrize("late", ["lazy", "resized"])
 def test_a_shape_that_settles_late(path, name, late):
+    if not hasattr(torch.optim, name):
+        pytest.skip(f"this torch has no {name}")
+
     def run(build):
         torch.manual_seed(0)
         layer = (

@@ -80,14 +80,14 @@ def check(slot: Slot, program: Program) -> Strides:
     return strides
 
 
-def combine(runners: list[Any], indices: list[Any]) -> Schedule:
+def combine(runners: list[Any], indices: list[Any], is_periodic: bool) -> list[Schedule]:
     """Wait for the kernels. If one fails to compile, `check` refuses its program from then on."""
     for runner in runners:
         for kernel in getattr(runner, "kernels", ()):
             if error := kernel.compilation.exception():
                 _rejected[runner.program] = reason = f"Triton cannot compile the rule ({error!r})"
                 raise Unsupported(reason)
-    return _load("replay").schedule_for(runners, indices)
+    return _load("replay").schedules_for(runners, indices, is_periodic)
 
 
 def describe(program: Program) -> str:

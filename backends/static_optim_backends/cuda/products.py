@@ -11,24 +11,24 @@ from static_optim.rules import eigenbasis
 from static_optim_backends.cuda.launch import Kernel, on_device
 
 # Under this many multiplications, a float32 product takes no longer than rounding its operands.
-LARGE = 2**29
+LARGE = 2**30
 _HAS_WIDE_RESULTS = "dtype" in torch.ops.aten.bmm.overloads()  # from torch 2.8
 
 
 def matmul(left: Tensor, right: Tensor, approximate: bool = False) -> Tensor:
-    """float16 has TF32's 11 bits. A scale for each row and column makes up for its range."""
+    """float16 has TF32's 11 bits. Scaling each row and column makes up for its range."""
     large = left.numel() * right.shape[-1] >= LARGE and left.shape[:-2] == right.shape[:-2]
     if not (approximate and large and left.dtype == torch.float32 and _HAS_WIDE_RESULTS):
         return left @ right
     rows, columns = left.shape[-2], right.shape[-1]
     with on_device(left.device):
-        narrow_left, row_scales = narrow_right, column_scales = _narrowed(left)
+        narrow_left, row_peaks = narrow_right, column_peaks = _narrowed(left)
         if not right.mT.is_set_to(left):
-            narrow_right, column_scales = _narrowed(right.mT)
+            narrow_right, column_peaks = _narrowed(right.mT)
         product = torch.bmm(narrow_left, narrow_right.mT, out_dtype=torch.float32)
         fits = product.shape[1:] == (rows, columns)
         result = product if fits else product.new_empty(len(product), rows, columns)
-        return _scaled(product, row_scales, column_scales, result).view(*left.shape[:-1], columns)
+        return _scaled(product, row_peaks, column_peaks, result).view(*left.shape[:-1], columns)
 
 
 def track_eigenbasis(matrices: Tensor, basis: Tensor, sweeps: int) -> tuple[Tensor, Tensor]:
@@ -36,16 +36,16 @@ def track_eigenbasis(matrices: Tensor, basis: Tensor, sweeps: int) -> tuple[Tens
 
 
 def _narrowed(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """In float16, padded for tensor cores, and what each row has been divided by."""
+    """In float16, padded for tensor cores, and each row's largest magnitude."""
     stack = matrices.reshape(-1, *matrices.shape[-2:])
-    scales = torch.linalg.vector_norm(stack, torch.inf, 2).clamp_(min=1e-30).mul_(2**-14)
+    peaks = torch.linalg.vector_norm(stack, torch.inf, 2)
     is_transposed = stack.mT.is_contiguous()  # cuBLAS reads a transpose as it lies
     source = stack.mT if is_transposed else stack.contiguous()
     count, *sizes = source.shape
     narrow = stack.new_empty(count, *(size + -size % 16 for size in sizes), dtype=torch.float16)
     if is_transposed:
-        return _scaled(source, None, scales.reciprocal(), narrow).mT, scales
-    return _scaled(source, scales.reciprocal(), None, narrow), scales
+        return _scaled(source, None, peaks, narrow).mT, peaks
+    return _scaled(source, peaks, None, narrow), peaks
 
 
 def _scaled(source: Tensor, rows: Tensor | None, columns: Tensor | None, target: Tensor) -> Tensor:
@@ -55,30 +55,39 @@ def _scaled(source: Tensor, rows: Tensor | None, columns: Tensor | None, target:
     return target
 
 
+@triton.jit
+def _factor(largest: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """Takes the largest magnitude to 2^14 on the way to float16, and undoes that afterwards."""
+    unit = tl.maximum(largest, 1e-30, propagate_nan=tl.PropagateNan.ALL) / 16384
+    return 1 / unit if target.dtype.element_ty == tl.float16 else unit
+
+
 @Kernel
 @triton.jit(do_not_specialize=["old_height", "height"])
 def _scale(
     source: tl.tensor,
     target: tl.tensor,
-    row_scales: tl.tensor,
-    column_scales: tl.tensor,
+    row_peaks: tl.tensor,
+    column_peaks: tl.tensor,
     old_height: tl.tensor,
     old_width: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
 ) -> None:
-    """Also crops each matrix, or pads it with zeros. The scales have the smaller sizes."""
+    """Also crops each matrix, or pads it with zeros. The peaks have the smaller sizes."""
     across, down, tile = tl.cdiv(width, 256), tl.cdiv(height, 8), tl.program_id(0)
     matrix = (tile // (across * down)).to(tl.int64)
     rows = (tile // across % down * 8 + tl.arange(0, 8))[:, None]
     columns = (tile % across * 256 + tl.arange(0, 256))[None, :]
     held = (rows < old_height) & (columns < old_width)
     values = tl.load(source + (matrix * old_height + rows) * old_width + columns, held, 0.0)
-    if row_scales is not None:
+    if row_peaks is not None:
         size = tl.minimum(old_height, height)
-        values *= tl.load(row_scales + matrix * size + rows, rows < size, 0.0)
-    if column_scales is not None:
+        values *= _factor(tl.load(row_peaks + matrix * size + rows, rows < size, 0.0), target)
+    if column_peaks is not None:
         size = tl.minimum(old_width, width)
-        values *= tl.load(column_scales + matrix * size + columns, columns < size, 0.0)
+        values *= _factor(
+            tl.load(column_peaks + matrix * size + columns, columns < size, 0.0), target
+        )
     places = target + (matrix * height + rows) * width + columns
     tl.store(places, values, (rows < height) & (columns < width))

@@ -3,6 +3,7 @@
 Kernels find the gradients through tables, so a recording stays valid when those move.
 """
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,16 +17,26 @@ from static_optim_backends.cuda.launch import is_capturing, on_device
 
 # A graph holds on to its scratch memory, and larger models keep the GPU busy without one.
 MOST_ELEMENTS = 2**26
+MOST_IN_A_PERIODIC_BUCKET = 2**21  # such work takes scratch of many times its state's size
 FEWEST_BUCKETS = 4
 _NEVER_WAIT = ("cat", "new_zeros", "permute", "select", "slice")  # others may read a value
 
 
-def schedule_for(runners: list[Runner], indices: list[Any]) -> Schedule:
+def schedules_for(runners: list[Any], indices: list[Any], is_periodic: bool) -> list[Schedule]:
+    whole = Schedule(runners, indices)
+    if is_periodic and not whole.rounds:  # the buckets are independent
+        sizes = [sum(slot.size for slot in runner.slots) for runner in runners]
+        small = [size <= MOST_IN_A_PERIODIC_BUCKET for size in sizes]
+        large = [not each for each in small]
+        return [
+            Schedule(list(compress(runners, large)), list(compress(indices, large))),
+            *schedules_for(list(compress(runners, small)), list(compress(indices, small)), False),
+        ]
     staged = [r for r in runners if isinstance(r, FusedRunner) and not r.program.any_shape]
-    small = sum(slot.param.numel() for r in staged for slot in r.slots) <= MOST_ELEMENTS
-    pays = small and len(staged) >= FEWEST_BUCKETS
+    elements = sum(slot.param.numel() for runner in staged for slot in runner.slots)
+    pays = not is_periodic and elements <= MOST_ELEMENTS and len(staged) >= FEWEST_BUCKETS
     replays = pays and all(_can_record(runner, staged[0].device) for runner in runners)
-    return (Replay if replays else Schedule)(runners, indices)
+    return [Replay(runners, indices) if replays else whole]
 
 
 def _can_record(runner: Runner, device: torch.device) -> bool:
