@@ -87,7 +87,7 @@ class ListRunner(Runner):
             numels = [slot.param.numel() for slot in slots]
             if self.vectorised:
                 return torch.tensor(numels, dtype=self.dtype, device=self.device)
-            return [torch.full((), n, dtype=self.dtype, device=self.device) for n in numels]
+            return [torch.tensor(n, dtype=self.dtype, device=self.device) for n in numels]
         if kind == "setting":
             number = slots[0].settings.number(key)
         elif kind == "steps_taken":

@@ -179,6 +179,12 @@ class ModelOptimizer(Optimizer):
 
     # The step
 
+    def _gather(self) -> tuple[Plan, Gradients]:
+        gathered = super()._gather()
+        for _, recorder in self._fed:
+            recorder.keep_in_place()
+        return gathered
+
     def _meet_scaler(self, scaler: "torch.amp.GradScaler") -> None:
         self.grad_scaler = scaler
 

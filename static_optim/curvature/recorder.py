@@ -38,6 +38,7 @@ class Recorder:
         # stay allocated, so that a compiled step sees the same inputs whether or not any are due.
         self.transient = is_deferred(factors[0])
         self.placeholders: list[Tensor] = [] if self.transient else self._new_placeholders()
+        self._staged = [placeholder.grad for placeholder in self.placeholders]
 
     def fits(self, factors: list[Tensor]) -> bool:
         return (self.dtype, self.device) == (factors[0].dtype, factors[0].device) and all(
@@ -101,6 +102,12 @@ class Recorder:
     def sums(self) -> Sums:
         staged = [tensor.grad for tensor in self.placeholders if tensor.grad is not None]
         return Sums(*(staged or self.zeros()))
+
+    def keep_in_place(self) -> None:
+        """With `create_graph`, autograd replaces the sums, which a rule reads by address."""
+        for placeholder, staged in zip(self.placeholders, self._staged, strict=False):
+            if placeholder.grad is not staged:
+                placeholder.grad = staged.copy_(placeholder.grad.detach())  # type: ignore[union-attr]
 
     def clear(self) -> None:
         if self.transient:

@@ -89,17 +89,19 @@ class Node:
         return self.args[0].unshaped if self.kind is Kind.RESHAPE else self
 
     def arguments(self, convert: Callable[["Node"], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def visit(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(visit, value))
-            return convert(value) if isinstance(value, Node) else value
-
-        return visit(self.args), {key: visit(value) for key, value in self.kwargs.items()}
+        kwargs = {key: _converted(value, convert) for key, value in self.kwargs.items()}
+        return _converted(self.args, convert), kwargs
 
     def over(self, convert: Callable[["Node"], "Node"], **changes: Any) -> "Node":
         """A copy with other operands."""
         args, kwargs = self.arguments(convert)
         return replace(self, kwargs=kwargs, args=changes.pop("args", args), **changes)
+
+
+def _converted(value: Any, convert: Callable[[Node], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_converted(part, convert) for part in value])
+    return convert(value) if isinstance(value, Node) else value
 
 
 class Segment(NamedTuple):

@@ -24,7 +24,7 @@ from tests.cerebras.support import (
     values,
     workload_for,
 )
-from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
+from tests.rules.examples import CautiousHadronForMatrices, EveryPrimitive, RowNormalisedMuon
 
 FORWARD_AND_BACKWARD_PRODUCTS = 5  # of two layers, the first of which needs no input gradient
 
@@ -229,3 +229,7 @@ def test_curvature_of_a_convolution_lowers():
 @pytest.mark.parametrize("algorithm", [RowNormalisedMuon, EveryPrimitive])
 def test_a_users_rule_with_primitives_lowers(algorithm):
     assert_static(algorithm, backends="cerebras", workload=workload_for("Muon"), steps=3)
+
+
+def test_a_wrapped_hybrid_of_hadron_and_adamw_lowers():
+    assert_static(CautiousHadronForMatrices, backends="cerebras", steps=3)

@@ -1,5 +1,8 @@
 """The kernels for matrices against float64. A GPU also takes the sizes that real models have."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -146,3 +149,23 @@ def test_an_approximate_product_has_11_bits_and_float32s_range(size, layout, mon
         for approximate in (False, True)
     ]
     assert errors[0].max() < 1e-5 < errors[1].max() < 1e-3
+
+
+@pytest.mark.parametrize("algorithm", [Muon, Sinkhorn, Adafactor])
+def test_scratch_is_freed_without_the_garbage_collector(algorithm, monkeypatch):
+    params, made, empty = parameters([(6, 4)]), [], torch.empty
+    set_gradients(params, 0)
+    optimizer = algorithm(params, backend="triton")
+    optimizer.step()
+
+    def noting(*args, **kwargs):
+        made.append(weakref.ref(tensor := empty(*args, **kwargs)))
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", noting)
+    gc.disable()
+    try:
+        optimizer.step()
+        assert made and all(tensor() is None for tensor in made)
+    finally:
+        gc.enable()

@@ -203,3 +203,15 @@ def test_substituted_weights_are_warned_of():
             dict(model.named_parameters())
         )
     assert optimizer.layers()[0].preconditioned
+
+
+@both
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_backward_pass_that_builds_a_graph_gives_the_same_statistics(algorithm):
+    model = network()
+    optimizer = algorithm(model, lr=0.03, TCov=2)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model, batch(step)).backward(create_graph=True)
+        optimizer.step()
+    assert_same_run(optimizer, plain_run(algorithm, 3, lr=0.03, TCov=2))

@@ -1,11 +1,15 @@
 """Optimizers as their users would write them, from public names alone."""
 
+import functools
+
+from static_optim import Hybrid
 from static_optim.authoring import (
     DECAY_RATE,
     NON_NEGATIVE,
     Direction,
     Optimizer,
     State,
+    cautious,
     decoupled_decay,
     every,
     momentum,
@@ -13,6 +17,7 @@ from static_optim.authoring import (
     orthogonalize,
     random_bits,
     total,
+    wrap,
 )
 
 
@@ -59,3 +64,8 @@ def every_primitive(param, grad, state, hp):
 
 class EveryPrimitive(with_rule(every_primitive, start=State("param"), peak=State(1.0))):
     """Named, so that it can be sent to another rank."""
+
+
+CautiousHadronForMatrices = functools.partial(
+    wrap(Hybrid, cautious), embeddings="adamw", matrices={"hadron": {"TCov": 2, "sweeps": 1}}
+)

@@ -15,7 +15,7 @@ import static_optim
 from static_optim_checks import Workload, assert_static
 from static_optim_checks.subject import Training, snapshot
 from static_optim_checks.workload import small_network
-from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
+from tests.rules.examples import CautiousHadronForMatrices, EveryPrimitive, RowNormalisedMuon
 from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
 
 TAKE_A_MODEL = [name for name in OPTIMIZERS if subject_of(name, 3).takes_model]
@@ -189,3 +189,7 @@ def test_a_state_dict_from_before_training_stays_as_it_was():
 @pytest.mark.parametrize("algorithm", [RowNormalisedMuon, EveryPrimitive])
 def test_a_users_rule_with_primitives_is_static(algorithm):
     assert_static(algorithm, backends="xla", workload=small_network(bias=False), steps=4)
+
+
+def test_a_wrapped_hybrid_of_hadron_and_adamw_is_static():
+    assert_static(CautiousHadronForMatrices, backends="xla", steps=4)

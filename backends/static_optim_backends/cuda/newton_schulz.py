@@ -58,7 +58,7 @@ def _normalized(matrices: Tensor, eps: float | Tensor) -> Tensor:
         torch.linalg.vector_norm(matrices, dim=2, dtype=torch.float32).norm(dim=1), eps
     )
     result = matrices.view(torch.float16)
-    _divide(count * triton.cdiv(numel, _BLOCK), matrices, result, norms, numel, _BLOCK)
+    _divide(count * -(-numel // _BLOCK), matrices, result, norms, numel, _BLOCK)
     return result
 
 

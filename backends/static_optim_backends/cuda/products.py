@@ -50,7 +50,7 @@ def _narrowed(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 def _scaled(source: Tensor, rows: Tensor | None, columns: Tensor | None, target: Tensor) -> Tensor:
     count, height, width = target.shape
-    tiles = count * triton.cdiv(height, 8) * triton.cdiv(width, 256)
+    tiles = count * -(-height // 8) * -(-width // 256)
     _scale(tiles, source, target, rows, columns, *source.shape[1:], height, width)
     return target
 
