@@ -19,6 +19,8 @@ class Options(TypedDict, total=False):
     state_dtype: torch.dtype | None
     compensate: bool
     backend: Backend
+    packed: bool
+    specialize: bool
     foreach: bool | None
     fused: bool | None
     capturable: bool
@@ -36,6 +38,9 @@ class Configuration:
         state_dtype: `torch.bfloat16` halves the state that has a parameter's shape.
         compensate: Keep the part of each update that a half-precision weight rounds away.
         backend: `"triton"` requires the fused kernels and `"plain"` forbids them.
+        packed: Make weights, gradients and state views of a few buffers, so that no cost follows
+            the number of tensors. A trainable parameter then always has a gradient.
+        specialize: Count steps on the host, and use one graph with periodic work and one without.
         foreach, fused, capturable: Accepted from calls written for torch.optim; no effect.
         differentiable: Must be false.
     """
@@ -46,6 +51,8 @@ class Configuration:
     state_dtype: torch.dtype | None = None
     compensate: bool = True
     backend: Backend = "auto"
+    packed: bool = False
+    specialize: bool = False
     foreach: bool | None = None
     fused: bool | None = None
     capturable: bool = False

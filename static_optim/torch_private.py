@@ -187,6 +187,37 @@ def mark_static(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor, guard=not inlines)
 
 
+def mark_static_unguarded(tensor: Tensor) -> None:
+    """For a tensor that a later plan will replace with another object."""
+    if torch.__version__ >= "2.5":
+        mark_static(tensor)
+
+
+@_optional(lambda tensors: True, "a packed step takes longer to compile")
+def are_any_traced(tensors: Sequence[Tensor]) -> bool:
+    """While Dynamo traces: whether the code so far has touched one of these."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    touched = InstructionTranslator.current_tx().output.side_effects.id_to_variable
+    return any(id(tensor) in touched for tensor in tensors)
+
+
+@_optional(lambda tensors: torch.cat([t.reshape(-1) for t in tensors]), "a step takes longer")
+def concatenated(tensors: list[Tensor]) -> Tensor:
+    """May be a view, if there is just one."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def _split_like(flat: Tensor, likes: list[Tensor]) -> Sequence[Tensor]:
+    sizes = [like.numel() for like in likes]
+    return list(map(Tensor.view_as, flat[: sum(sizes)].split(sizes), likes))
+
+
+@_optional(_split_like, "a step takes longer")
+def split_like(flat: Tensor, likes: list[Tensor]) -> Sequence[Tensor]:
+    return torch._utils._unflatten_dense_tensors(flat, likes)
+
+
 def dispatch_mode(handle: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
     """A context in which `handle(operator, args, kwargs)` runs in place of each ATen operator."""
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -236,6 +267,10 @@ def implementation_offset() -> int:
     tensor = torch.empty(0, device="cpu")
     fields = ctypes.string_at(id(tensor), Tensor.__basicsize__)
     return fields.index(bytes(ctypes.c_void_p(tensor._cdata)))
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def version(tensor: Tensor) -> int:

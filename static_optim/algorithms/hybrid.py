@@ -263,7 +263,7 @@ class Hybrid(ModelOptimizer):
         return {
             key: (own, whole)
             for key, (own, whole) in pairs.items()
-            if not any(isinstance(value, Tensor) for value in (own, whole)) and own != whole
+            if all(isinstance(value, int | float) for value in (own, whole)) and own != whole
         }
 
     def _send_settings(self, group: Any) -> DeviceSettings:

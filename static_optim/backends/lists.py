@@ -4,8 +4,7 @@ Each operator is taken once for a whole bucket, the per-tensor scalars are one s
 equal matrices share their products. Inductor then merges the tensors into a few kernels.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import getitem
 from typing import Any
 
@@ -15,8 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from static_optim.backends.dtensor.layout import is_dtensor, local
 from static_optim.backends.plain import active
+from static_optim.backends.writing import Writer, batched, column, in_memory, written
 from static_optim.program.clock import select
-from static_optim.program.graph import Kind, Node, Program, Source, ancestry, aten
+from static_optim.program.graph import Kind, Node, Program, Source, aten
 from static_optim.program.respelling import AMAX, AMIN, SUM
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.slots import Control, Gradients, Slot
@@ -43,7 +43,8 @@ class ListRunner(Runner):
         self.any_dtensor = any(is_dtensor(slot.param) for slot in slots)
         self.counts = self.vectorised and _only_counts(program)
         self.outputs = [name for name in program.outputs if not (self.counts and name == STEP)]
-        self.segments = _segments(program, tuple(self.outputs), self.vectorised, self.device)
+        writer = _ListWriter if self.vectorised else _LiteralWriter
+        self.segments = written(writer, program, tuple(self.outputs), self.device)
 
     def begin(self, gradients: Gradients, control: Control) -> Progress | None:
         return active(self.slots, gradients, control)
@@ -111,115 +112,42 @@ def _only_counts(program: Program) -> bool:
     return count is not None and (count.op, count.args) == increment
 
 
-@functools.lru_cache(maxsize=1024)
-def _segments(
-    program: Program, outputs: tuple[str, ...], vectorised: bool, device: torch.device
-) -> list[tuple[Callable[..., Any], list[tuple[str, Any]]]]:
-    """For each segment, a function of the count and of values, and the sources that it takes."""
-    results = [program.outputs[name] for name in outputs]
-    live = set(ancestry([*results, *program.of_kind(Kind.MEETING)]))
-    functions, carried, answers = [], [], []  # type: ignore[var-annotated]
-    for index, segment in enumerate(program.segments):
-        last = index == len(program.segments) - 1
-        nodes = [node for node in segment.nodes if node in live and node.kind is not Kind.SOURCE]
-        offered = [node.args[0] for node in segment.ends_with]
-        read = [each for node in nodes for each in node.operands] + (results if last else offered)
-        sources = list(dict.fromkeys(node for node in read if node.kind is Kind.SOURCE))
-        later = [node for each in program.segments[index + 1 :] for node in (*each[0], *each[1])]
-        needed = {each for node in later if node in live for each in node.operands} | set(results)
+class _ListWriter(Writer):
+    """The elements are a list of tensors, and the outline is their number."""
 
-        writer = _Writer(program, [*carried, *answers, *sources], vectorised, device)
-        for node in answers:
-            writer.unstack(node, writer.values[node])
-        writer.compute(nodes)
-        carried = [] if last else [n for n in (*carried, *answers, *nodes) if n in needed]
-        ends = map(writer.output, outputs) if last else map(writer.stacked, offered)
-        function = writer.function(([writer.values[node] for node in carried], list(ends)))
-        functions.append((function, [tuple(node.op) for node in sources]))
-        answers = segment.ends_with
-    return functions
-
-
-class _Writer:
-    """Writes nodes as calls on lists. If `vectorised`, a per-tensor node is a vector instead."""
-
-    def __init__(self, program: Program, given: list[Node], vectorised: bool, device: Any) -> None:
-        self.program, self.vectorised, self.device = program, vectorised, device
-        self.graph = fx.Graph()
-        self.count = self.graph.placeholder("count")
-        self.values = {node: self.graph.placeholder(f"given{i}") for i, node in enumerate(given)}
+    def __init__(self, program: Program, given: list[Node], device: torch.device) -> None:
+        super().__init__(program, given, device)
         self._spread: dict[Node, fx.Node] = {}
-        self._dtype = compute_dtype(program.stored[PARAM].dtype)
         self._for_elements = {x for n in program.nodes if not n.per_tensor for x in n.operands}
 
-    def function(self, result: Any) -> Callable[..., Any]:
-        self.graph.output(result)
-        return fx.GraphModule({}, self.graph).forward
+    def scaled(self, grad: fx.Node, multiplier: fx.Node) -> fx.Node:
+        return self.call(_scaled, grad, multiplier)
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        if args and callable(first := args[0]) and not isinstance(first, fx.Node):
+    def chosen(self, function: Any, due: fx.Node, given: Any, olds: Any) -> fx.Node:
+        return self.call(_when, function, due, self.outline, given, olds)
 
-            def held() -> Any:  # fx writes arguments as text, but keeps a function that it calls
-                return first
-
-            args = self.graph.call_function(held), *args[1:]
-        return self.graph.call_function(function, args, kwargs)
-
-    def is_vector(self, node: Node) -> bool:
-        return self.vectorised and node.per_tensor
-
-    def compute(self, nodes: list[Node]) -> None:
-        branches = self._branches(nodes) if self.vectorised else {}
-        inside = {node for members in branches.values() for node in members}
-        # Scalars come as early as they can, so that Inductor works them out in one kernel.
-        depth: dict[Node, int] = {}
-        for node in nodes:
-            rises = node.kind is not Kind.POINTWISE and node.kind is not Kind.RESHAPE
-            depth[node] = max((depth.get(each, 0) for each in node.operands), default=0) + rises
-        order = {n: (depth[n], n.kind is not Kind.REDUCTION, not n.per_tensor) for n in nodes}
-        reorders = self.program.any_shape and not branches
-        for node in sorted(nodes, key=order.__getitem__) if reorders else nodes:
-            if node.periodic in branches and node is branches[node.periodic][-1]:
-                self._branch(branches[node.periodic])
-            elif node not in inside:
-                self.values[node] = self._value(node)
-
-    def _value(self, node: Node) -> fx.Node:
-        multiplies = Source("multiplier") in [each.op for each in node.operands]
-        if multiplies:
-            return self.call(_scaled, *[self.values[each] for each in node.args])
-        if self.is_vector(node) and node.kind is Kind.RESHAPE:
-            return self.values[node.args[0]]
-        if self.is_vector(node) and node.kind is Kind.POINTWISE:
-            args, kwargs = self._arguments(node, self.values.__getitem__)
-            return self.call(_vector, self.call(node.op, *args, **kwargs), node.dtype)
-        if node.kind is Kind.BATCHED and self.vectorised:
+    def elements(self, node: Node) -> fx.Node:
+        if node.kind is Kind.BATCHED and (self.vectorised or node.op.communicates):
             rank = len(node.operands[0].shape)
             args, _ = node.arguments(lambda each: self.stacked(each, rank))
-            return self.call(_batched, node.op.function, args, node.op.narrow_dtypes, node.dtype)
+            stack = self.call(batched, node.op.function, args, node.op.narrow_dtypes, node.dtype)
+            return self.call(_unstack, stack)
 
-        args, kwargs = self._arguments(node, self.as_list)
+        args, kwargs = self.arguments(node, self.as_list)
         if (foreach := self._foreach_form(node)) is not None:
             return self.call(foreach, *args)
-        if node.kind is Kind.BATCHED and node.op.communicates:
-            stacks = node.arguments(self.stacked)[0]
-            return self.call(_batched, node.op.function, stacks, None, None)
         op = node.op.function if node.kind is Kind.BATCHED else node.op
         if node.kind is Kind.REDUCTION and node.per_tensor:  # to XLA, no dimensions means none
             op, args = _OF_ALL[op], args[:1]
         marks = node.arguments(lambda each: True)[0]
         nesting = [_nesting(arg, mark) for arg, mark in zip(node.args, marks, strict=True)]
-        each = self.call(_each, op, self.count, nesting, *args, **kwargs)
+        each = self.call(_each, op, self.outline, nesting, *args, **kwargs)
         return self.call(torch.stack, each) if self.is_vector(node) else each
-
-    def _arguments(self, node: Node, convert: Callable[[Node], Any]) -> tuple[Any, Any]:
-        args, kwargs = node.arguments(convert)
-        return args, {**kwargs, "device": self.device} if "device" in kwargs else kwargs
 
     def _foreach_form(self, node: Node) -> Any:
         if not (self.vectorised and node.kind is Kind.POINTWISE and isinstance(node.args[0], Node)):
             return None
-        uniform = node.dtype == self._dtype and all(
+        uniform = node.dtype == self.dtype and all(
             self._narrows(each) or (each.dtype, each.shape) == (node.dtype, node.shape)
             for each in node.operands
         )
@@ -242,52 +170,29 @@ class _Writer:
                 if each not in self._spread and each.op != Source("multiplier")
             ]
             vectors = [self.values[each] for each in together]
-            dtype = self._dtype if narrows else node.dtype
-            lists = self.call(_spread, vectors, self.count, dtype, node.shape)
+            dtype = self.dtype if narrows else node.dtype
+            lists = self.call(_spread, vectors, self.outline, dtype, node.shape)
             self._spread |= {each: self.call(getitem, lists, i) for i, each in enumerate(together)}
         return self._spread[node]
 
     def stacked(self, node: Node, rank: int | None = None) -> fx.Node:
-        """The bucket's values along a new axis. A scalar gets `rank` more, to broadcast."""
         if self.is_vector(node):
             shape = [1] * rank if rank and not node.shape else node.shape
-            return self.call(_column, self.values[node], self.count, tuple(shape))
+            return self.call(column, self.values[node], self.outline, tuple(shape))
         return self.call(_stack, self.values[node])
 
     def unstack(self, node: Node, stack: fx.Node) -> None:
-        self.values[node] = stack if self.is_vector(node) else self.call(_unstack, stack, None)
+        self.values[node] = stack if self.is_vector(node) else self.call(_unstack, stack)
 
     def output(self, name: str) -> fx.Node:
         node = self.program.outputs[name]
         if self.is_vector(node) and self.program.stored[name].per_tensor:
-            return self.call(_entries, self.values[node], self.count)
+            return self.call(_entries, self.values[node], self.outline)
         return self.as_list(node)
 
-    def _branches(self, nodes: list[Node]) -> dict[Any, list[Node]]:
-        """For each `every`: the nodes that only its result needs, and then its choices."""
-        branches, roots = {}, [*self.program.outputs.values(), *self.program.of_kind(Kind.MEETING)]
-        for key in dict.fromkeys(node.periodic for node in nodes if node.periodic):
-            choices = [node for node in self.program.nodes if node.periodic == key]
-            olds = [each for node in choices for each in (node.args[0], node.args[2])]
-            always = set(ancestry([*roots, *olds], choices.__contains__))
-            own = [node for node in ancestry(choices) if node not in always]
-            own = [node for node in own if node.kind is not Kind.SOURCE]
-            simple = not any([n.periodic for n in own] + [n.per_tensor for n in choices])
-            if simple and set(nodes).issuperset([*own, *choices]):
-                branches[key] = own + choices
-        return branches
 
-    def _branch(self, members: list[Node]) -> None:
-        choices = [node for node in members if node.periodic]
-        own, news = members[: -len(choices)], [node.args[1] for node in choices]
-        read = [each for node in own for each in node.operands] + news
-        given = list(dict.fromkeys(node for node in read if node not in own))
-        inner = _Writer(self.program, given, True, self.device)
-        inner.compute(own)
-        function = inner.function([inner.values[node] for node in news])
-        due, olds = self.values[choices[0].args[0]], [self.values[node.args[2]] for node in choices]
-        chosen = self.call(_when, function, due, self.count, [self.values[n] for n in given], olds)
-        self.values |= {node: self.call(getitem, chosen, i) for i, node in enumerate(choices)}
+class _LiteralWriter(_ListWriter):
+    vectorised = False
 
 
 def _nesting(arg: Any, mark: Any) -> int:
@@ -308,20 +213,14 @@ def _each(op: Any, count: int, nesting: list[int], *args: Any, **kwargs: Any) ->
     return [op(*[argument(p, index) for p in range(len(args))], **kwargs) for index in range(count)]
 
 
-def _batched(function: Any, args: Any, narrow_dtypes: Any, dtype: Any) -> list[Any]:
-    if narrow_dtypes is None:
-        return _unstack(function(*args), None)
-    return _unstack(function(args[0].to(narrow_dtypes[0], copy=True), *args[1:]), dtype)
-
-
 def _stack(tensors: list[Tensor]) -> Tensor:
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)
 
 
-def _unstack(result: Any, dtype: Any) -> list[Any]:
+def _unstack(result: Any) -> list[Any]:
     if isinstance(result, tuple):
         return [[part[index] for part in result] for index in range(result[0].shape[0])]
-    return list((result if dtype is None else result.to(dtype)).unbind())
+    return list(result.unbind())
 
 
 def _when(function: Any, due: Tensor, count: int, given: list[Any], olds: list[Any]) -> list[Any]:
@@ -342,15 +241,6 @@ def _scaled(grads: list[Tensor], multiplier: Any) -> Sequence[Tensor]:
     return [grad * multiplier[0] for grad in grads]
 
 
-def _vector(result: Tensor, dtype: torch.dtype) -> Tensor:
-    result = result if result.ndim == 1 else result.reshape(-1)
-    return result if result.dtype == dtype else result.to(dtype)
-
-
-def _column(vector: Tensor, count: int, shape: tuple[int, ...]) -> Tensor:
-    return vector.expand(count).reshape(count, *shape)
-
-
 def _joined(scalars: list[Tensor]) -> Tensor:
     if not is_dynamo_compiling():
         return torch.stack(scalars).reshape(-1)
@@ -363,18 +253,13 @@ def _joined(scalars: list[Tensor]) -> Tensor:
 
 def _spread(vectors: list[Tensor], count: int, dtype: torch.dtype, shape: Any) -> list[Any]:
     """For each vector, a tensor for each slot. Joined, they take one launch between them."""
-    joined = _in_memory(torch.cat([vector.to(dtype) for vector in vectors]))
+    joined = in_memory(torch.cat([vector.to(dtype) for vector in vectors]))
     parts = (joined.reshape(-1, *shape) if len(shape) else joined).split([len(v) for v in vectors])
     return [[part[0]] * count if part.shape[0] == 1 else list(part.unbind()) for part in parts]
 
 
 def _entries(vector: Tensor, count: int) -> list[Tensor]:
     """One for each slot. As results of a foreach operator, they are written by one kernel."""
-    entries = _in_memory(vector).expand(count).split(1)
+    entries = in_memory(vector).expand(count).split(1)
     merges = is_dynamo_compiling() and vector.dtype != torch.bool
     return list(torch._foreach_mul(entries, 1) if merges else entries)
-
-
-def _in_memory(vector: Tensor) -> Tensor:
-    """The same vector. Inductor stores it, and so does not redo float64 powers for each element."""
-    return vector.as_strided(vector.shape, vector.stride()) if is_dynamo_compiling() else vector

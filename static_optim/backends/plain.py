@@ -39,8 +39,9 @@ class PlainRunner(Runner):
         for index, slot in enumerate(slots):
             grad = grads[index]
             if slot.settings is not settings:
-                settings, hp = slot.settings, slot.settings.read()
-                hp["global_step"] = control.clock.count.to(grad.device).reshape(()) + 1
+                steps_taken = control.clock.count.to(grad.device).reshape(())
+                settings, hp = slot.settings, slot.settings.read(steps_taken)
+                hp["global_step"] = steps_taken + 1
             tensors = {name: part_of(slot, name) for name in (PARAM, *slot.state)}
             multiplier = None if control.multiplier is None else control.multiplier.to(grad.device)
             for name, value in self.advance(slot, dict(tensors), grad, hp, multiplier).items():

@@ -39,6 +39,10 @@ from static_optim.runtime.plan import Plan
 
 LARGE_SHARE = 0.3  # of the weights, left to plain SGD
 TAKE_STATISTICS = "take_statistics"
+_SLOW_EIGH = (
+    'solver="eigh" is very slow on XLA, and without specialize=True it runs at every step. '
+    'The default, solver="tracking", takes only matrix products.'
+)
 
 
 class ModelOptimizer(Optimizer):
@@ -152,6 +156,8 @@ class ModelOptimizer(Optimizer):
         gathered, param = self._statistics, slot.param
         layer = gathered.layer_of.get(param)
         if layer is not None and param is layer.weight:
+            if param.device.type == "xla" and slot.settings.constants.get("solver") == "eigh":
+                warnings.warn(_SLOW_EIGH, stacklevel=1)
             gathered.feed(layer, slot, self._clock, product_on(param.device, self.options.backend))
             self._fed.append((slot, gathered.recorders[layer]))
         elif layer is not None:
@@ -164,11 +170,13 @@ class ModelOptimizer(Optimizer):
             rule = _after_preconditioning(slot.algorithm.preconditioned, slot.task.rule)
             slot.task = slot.task._replace(rule=rule)
 
-    def _follow_model(self) -> None:
+    def _follow_model(self, is_traced: bool) -> None:
         """Called by the hooks, which run before the step that would notice a moved model."""
         if self._statistics.hooks is not None and self._statistics.hooks.are_left_behind():
             self._plans.clear()
             self._gather()
+        for recorder in self._statistics.recorders.values() if is_traced else ():
+            recorder.hold_placeholders()
 
     def _warn_of_substituted_weight(self) -> None:
         warnings.warn(

@@ -34,7 +34,7 @@ class Hook:
                 call_while_tracing(self.optimizer_token, "_warn_of_substituted_weight")
             return output
         if is_dynamo_compiling() or self.weight_was != _describe(weight):
-            call_while_tracing(self.optimizer_token, "_follow_model")
+            call_while_tracing(self.optimizer_token, "_follow_model", is_dynamo_compiling())
         if self.recorder is None or not weight.requires_grad:
             return output
         inputs, mask = args[0] if args else next(iter(kwargs.values())), None

@@ -38,6 +38,7 @@ class Recorder:
         # stay allocated, so that a compiled step sees the same inputs whether or not any are due.
         self.transient = is_deferred(factors[0])
         self.placeholders: list[Tensor] = [] if self.transient else self._new_placeholders()
+        self._are_held = False
         self._staged = [placeholder.grad for placeholder in self.placeholders]
 
     def fits(self, factors: list[Tensor]) -> bool:
@@ -109,8 +110,20 @@ class Recorder:
             if placeholder.grad is not staged:
                 placeholder.grad = staged.copy_(placeholder.grad.detach())  # type: ignore[union-attr]
 
+    def hold_placeholders(self) -> None:
+        """For a model that Dynamo compiles for XLA. Making them in a hook would break its graph."""
+        if self.transient and not self._are_held:
+            self._are_held = True
+            zeros = [torch.zeros(shape, dtype=self.dtype, device="cpu") for shape in self.shapes]
+            self.placeholders = self.placeholders or [
+                z.to(self.device).requires_grad_() for z in zeros
+            ]
+
     def clear(self) -> None:
-        if self.transient:
+        if self._are_held:
+            for placeholder in self.placeholders:
+                placeholder.grad = None
+        elif self.transient:
             self.placeholders = []
         else:
             for staged in self.sums():

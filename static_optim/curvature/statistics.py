@@ -9,7 +9,7 @@ from static_optim.curvature.hooks import Hooks
 from static_optim.curvature.layers import SIDES, Layer, LayerReport
 from static_optim.curvature.recorder import Recorder
 from static_optim.curvature.replicas import Replicas
-from static_optim.program.clock import Clock, select
+from static_optim.program.clock import Clock, is_recorded, select
 from static_optim.program.slots import Slot
 
 
@@ -64,7 +64,7 @@ class Statistics:
 
     def warn_if_missing(self, clock: Clock, optimizer: str) -> None:
         """Warn, at the first chance, of layers that would go on with identity factors."""
-        if self.are_checked or not self.recorders or clock.due(1) is not True:
+        if self.are_checked or not self.recorders or is_recorded(clock.count) or clock.is_replayed:
             return
         expected = {
             layer.name: recorder

@@ -1,6 +1,7 @@
 """Deciding when periodic work is due, and skipping it where the backend can."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -64,12 +65,17 @@ class Clock:
         self._possible: range | None = None
         self._outcome: tuple[Tensor, torch.cuda.Event] | None = None
         self._coming: tuple[Tensor, torch.cuda.Event] | None = None
-        self._replayed = False  # a CUDA graph may take steps that the host does not see
+        self.is_replayed = False  # a CUDA graph may take steps that the host does not see
 
     def due(self, period: int) -> Due:
         """Whether the coming step is one of 1, period + 1, and so on."""
-        if is_recorded(self.count) or self._replayed:
-            return (self.count % period == 0).reshape(())
+        known = self.known_due(period)
+        return (self.count % period == 0).reshape(()) if known is None else known
+
+    def known_due(self, period: int) -> bool | None:
+        """None if only the device may decide."""
+        if is_recorded(self.count) or self.is_replayed:
+            return None
         if not self.count.is_cuda:
             return int(self.count) % period == 0
         if self._possible is None:
@@ -83,13 +89,17 @@ class Clock:
 
     def begin_step(self, skip: Tensor | None) -> None:
         """Ask for the step's outcome before its work is queued, so that the answer comes early."""
+        if is_dynamo_compiling():
+            return
         if self._possible is not None and (skip is not None or len(self._possible) > 1):
             taken = 1 if skip is None else ~skip.to(self.count.device)
             self._coming = None if self._is_captured() else self._request(self.count + taken)
 
     def end_step(self, skip: Tensor | None) -> None:
+        if is_dynamo_compiling():
+            return
         if self._is_captured():
-            self._replayed, self._possible = True, None
+            self.is_replayed, self._possible = True, None
         elif self._possible is not None:
             self._possible = range(self._possible.start + (skip is None), self._possible.stop + 1)
             if len(self._possible) > 1:
@@ -107,6 +117,68 @@ class Clock:
         """The count has been moved, loaded, or raised by a compiled step."""
         self.count, self._possible = count, None
 
+    def restart(self, calls: int) -> None:
+        """This many steps have been taken or skipped."""
+
     def _learn(self, count: Tensor) -> None:
         steps = int(count)
         self._possible, self._outcome = range(steps, steps + 1), None
+
+
+class HostClock(Clock):
+    """For `specialize=True`. It counts skipped steps too, and so never asks the device."""
+
+    def __init__(self, count: Tensor) -> None:
+        super().__init__(count)
+        self._calls, self._token = 0, torch_private.register(self)
+        self._periods: list[int] = []
+        # Traced code reads and sets only flags: a number would be compiled into the graph.
+        self.has_stepped = self._captures_phase = False
+
+    def calls(self) -> int:
+        self._settle()
+        return self._calls
+
+    def restart(self, calls: int) -> None:
+        self._calls, self.has_stepped = calls, False
+
+    def phase(self, calls: int) -> tuple[bool, ...]:
+        return tuple(calls % period == 0 for period in self._periods)
+
+    def known_due(self, period: int) -> bool | None:
+        if is_dynamo_compiling():
+            torch_private.call_while_tracing(self._token, "_note", period)
+            torch_private.call_before_each_run(self._token, "_settle")
+            return None if self.has_stepped else getattr(self, f"_due_{period}")
+        self._note(period)
+        is_one_graph = self.is_replayed or (self._is_captured() and not self._captures_phase)
+        return (
+            None if is_one_graph or torch_private.is_intercepted() else self.calls() % period == 0
+        )
+
+    def end_step(self, skip: Tensor | None) -> None:
+        if not is_dynamo_compiling():
+            self.is_replayed |= self._is_captured() and not self._captures_phase
+            self._calls += 1
+            return
+        torch_private.call_before_each_run(self._token, "_settle")
+        if self.has_stepped:
+            raise RuntimeError("specialize=True allows one step in a compiled graph")
+        self.has_stepped = True
+
+    @contextmanager
+    def capturing_phase(self) -> Iterator[None]:
+        calls, self._captures_phase = self.calls(), True
+        try:
+            yield
+        finally:
+            self._calls, self._captures_phase = calls, False
+
+    def _note(self, period: int) -> None:
+        if period not in self._periods:
+            self._periods.append(period)
+
+    def _settle(self) -> None:
+        self.restart(self._calls + self.has_stepped)
+        for period in self._periods:
+            setattr(self, f"_due_{period}", self._calls % period == 0)

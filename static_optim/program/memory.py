@@ -12,10 +12,11 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one stretch of memory, in whatever order."""
-    if tensor.is_contiguous():
-        return True
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(by_stride).is_contiguous()
+    return tensor.is_contiguous() or tensor.detach().permute(memory_order(tensor)).is_contiguous()
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:

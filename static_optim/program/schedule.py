@@ -1,6 +1,7 @@
 """Taking the buckets of a step through their programs, and through the meetings between them."""
 
 from collections.abc import Callable
+from itertools import compress, product
 from typing import Any
 
 from torch import Tensor
@@ -93,13 +94,21 @@ class Periodic:
 
     def __init__(self, periods: list[int], build: Callable[[Callable[[Program], Program]], Any]):
         self.periods, self._build = periods, build
-        self._schedules: dict[frozenset[int] | None, Any] = {}
+        self._schedules: dict[tuple[bool, ...], Any] = {}  # () for when the host does not know
 
     def run(self, gradients: Gradients, control: Control) -> None:
-        dues = {period: control.clock.due(period) for period in self.periods}
-        known = all(isinstance(due, bool) for due in dues.values())
-        key = frozenset(period for period, due in dues.items() if due) if known else None
-        if key not in self._schedules:
-            self._schedules[key] = self._build(lambda p: p if key is None else specialized(p, key))
-        for schedule in self._schedules[key]:
+        dues = [control.clock.known_due(period) for period in self.periods]
+        key: Any = () if None in dues else tuple(dues)
+        for schedule in self._schedules[key] if key in self._schedules else self._add(key):
             schedule.run(gradients, control)
+
+    def prepare(self, for_each_choice: bool) -> None:
+        """Traced code can build none."""
+        choices = product((False, True), repeat=len(self.periods)) if for_each_choice else ()
+        for key in [(), *choices]:
+            self._add(key)
+
+    def _add(self, key: tuple[bool, ...]) -> Any:
+        due = frozenset(compress(self.periods, key))
+        self._schedules[key] = self._build(lambda p: specialized(p, due) if key else p)
+        return self._schedules[key]

@@ -1,5 +1,6 @@
 """A group's numbers as a tensor on a device, where a compiled graph can read them."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,20 @@ import torch
 from torch import Tensor
 
 from static_optim.rules.algorithm import Hyperparameters
+from static_optim.rules.curve import Curve
 from static_optim.rules.ranges import Ranges
+
+_serial_numbers = itertools.count()
+
+
+class Computed:
+    """In place of a position in the vector: a curve, which the graph works out by itself."""
+
+    def __init__(self, curve: Curve, factor: float) -> None:
+        self.curve, self.factor, self._serial = curve, factor, next(_serial_numbers)
+
+    def __repr__(self) -> str:
+        return f"curve {self._serial}"  # programs are cached under this text
 
 
 class DeviceSettings:
@@ -29,22 +43,25 @@ class DeviceSettings:
         self.cells = self.vector.unbind() if device.type in ("cpu", "cuda") else None
         # Where each setting lies in the vector: an index, a tuple of them, or None if it is None.
         self.positions: dict[str, Any] = {}
+        self._curves: dict[int, Computed] = {}
         self.constants: dict[str, Any] = {}
         # Settings given as tensors are read at each step, since their owner may write in place.
         self.tensors: dict[int, Tensor] = {}
 
-    def write(self, name: str, value: Any) -> bool:
+    def write(self, name: str, value: Any, group: Mapping[str, Any]) -> bool:
         """Send one setting to the device. Returns whether a traced rule still reads it right."""
         offset = self.offsets[name]
         if isinstance(value, tuple):
-            position: Any = tuple(self._put(offset + i, part) for i, part in enumerate(value))
+            position: Any = tuple(
+                self._put(offset + i, part, group) for i, part in enumerate(value)
+            )
         else:
-            position = self._put(offset, value)
+            position = self._put(offset, value, group)
         unmoved = self.positions.get(name) == position
         self.positions[name] = position
         return unmoved
 
-    def _put(self, index: int, value: float | Tensor | None) -> int | None:
+    def _put(self, index: int, value: Any, group: Mapping[str, Any]) -> int | Computed | None:
         if isinstance(value, Tensor):
             self.tensors[index] = value
             self.numbers[index] = float("nan")  # equal to no number that may follow
@@ -52,6 +69,11 @@ class DeviceSettings:
         self.tensors.pop(index, None)
         if value is None:
             return None
+        if isinstance(value, Curve):
+            held, factor = self._curves.get(index), value.factor(group)
+            if held is None or held.curve is not value or held.factor != factor:
+                self._curves[index] = Computed(value, factor)
+            return self._curves[index]
         if value != self.numbers[index]:
             self.numbers[index] = value
             if self.cells is not None:
@@ -60,14 +82,20 @@ class DeviceSettings:
                 self.vector.copy_(torch.tensor(self.numbers, dtype=self.vector.dtype))
         return index
 
-    def read(self) -> Hyperparameters:
+    def read(self, steps_taken: Tensor | None = None) -> Hyperparameters:
         cells = [self.number(index) for index in range(self.vector.shape[0])]
-        return arrange(cells, self.positions, self.constants)
+        return arrange(cells, self.positions, self.constants, steps_taken)
 
     def number(self, index: int) -> Tensor:
         if index in self.tensors:
             return self.tensors[index].reshape(()).to(self.vector.device, self.vector.dtype)
         return self.vector[index]
+
+    def whole(self) -> Tensor:
+        """The vector, with the values that settings given as tensors have now."""
+        if not self.tensors:
+            return self.vector
+        return torch.stack([self.number(index) for index in range(len(self.numbers))])
 
     def collect_tensors(self) -> None:
         """Bring the vector up to date, for a kernel that reads it by address."""
@@ -76,13 +104,23 @@ class DeviceSettings:
 
 
 def arrange(
-    cells: list[Tensor], positions: Mapping[str, Any], constants: Mapping[str, Any]
+    cells: list[Tensor],
+    positions: Mapping[str, Any],
+    constants: Mapping[str, Any],
+    steps_taken: Tensor | None,
 ) -> Hyperparameters:
-    """Give the vector's cells their names."""
+    """Give the vector's cells their names. Without `steps_taken`, a curve stays a curve."""
+
+    def value_at(position: Any) -> Any:
+        if not isinstance(position, Computed):
+            return None if position is None else cells[position]
+        if steps_taken is None:
+            return position.curve
+        step = steps_taken.to(cells[0].dtype)
+        return position.curve(step) * position.factor + 0 * step  # a constant one gives a float
+
     hp = {name: value for name, value in constants.items()}  # noqa: C416 (old Dynamo needs it)
     for name, position in positions.items():
-        if isinstance(position, tuple):
-            hp[name] = tuple([None if index is None else cells[index] for index in position])
-        else:
-            hp[name] = None if position is None else cells[position]
+        is_many = isinstance(position, tuple)
+        hp[name] = tuple([value_at(each) for each in position]) if is_many else value_at(position)
     return hp

@@ -1,12 +1,13 @@
 """One parameter with everything that its update needs, and what a step decides for all of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from static_optim.program.clock import Clock
+from static_optim.program.packs import Pack
 from static_optim.program.settings import DeviceSettings
 from static_optim.rules.algorithm import Algorithm, Rule, Tensors
 
@@ -34,6 +35,7 @@ class Slot:
     task: Task
     layer: str = ""  # the same for a weight and its bias, if their rules exchange values
     turn: int = 0  # slots that share memory are updated one after another, as in torch
+    pack: Pack | None = None
 
     @property
     def size(self) -> int:
@@ -64,6 +66,19 @@ class AttachedGradients(Sequence[Tensor | None]):
         return (param.grad for param in self.params)
 
 
+class FixedGradients(list[Tensor | None]):
+    """Gradients that lie where they did, for as long as this same object is handed out."""
+
+    def __init__(self, grads: Iterable[Tensor | None]) -> None:
+        super().__init__(grads)
+        self._shares: dict[int, tuple[Sequence[int], FixedGradients]] = {}
+
+    def share(self, indices: Sequence[int]) -> "FixedGradients":
+        if id(indices) not in self._shares:
+            self._shares[id(indices)] = indices, FixedGradients(self[index] for index in indices)
+        return self._shares[id(indices)][1]
+
+
 def share(gradients: Gradients, indices: Sequence[int] | None) -> Gradients:
     """Those of some slots, or of all if `indices` is None."""
     tensors = gradients.tensors
@@ -71,6 +86,8 @@ def share(gradients: Gradients, indices: Sequence[int] | None) -> Gradients:
         return gradients
     if isinstance(tensors, AttachedGradients):
         return Gradients(AttachedGradients([tensors.params[index] for index in indices]), True)
+    if isinstance(tensors, FixedGradients):
+        return Gradients(tensors.share(indices), True)
     return Gradients([tensors[index] for index in indices], gradients.regular)
 
 

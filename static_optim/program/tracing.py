@@ -130,7 +130,7 @@ def _record(tracer: Tracer, signature: _Signature, shape: Shape, may_generalise:
     ]
     stored = {name: tracer.node(tensor) for name, tensor in tensors.items()}
     with tracer.recording():
-        hp = arrange(cells, settings.positions, settings.constants)
+        hp = arrange(cells, settings.positions, settings.constants, steps_taken)
         hp["global_step"] = tracer.global_step = steps_taken + 1
         outputs = {}
         for name, value in advance(signature.task, tensors, grad, hp, multiplier).items():

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from static_optim.rules.curve import at_start
 from static_optim.rules.ranges import Ranges, checked
 from static_optim.rules.state import State
 
@@ -112,7 +113,7 @@ def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> di
             name: checked(name, group.get(name), allowed)
             for name, allowed in algorithm.ranges.items()
         }
-        algorithm.check_group({**group, **numbers})
+        algorithm.check_group({**group, **{name: at_start(x) for name, x in numbers.items()}})
     except ValueError as error:
         raise ValueError(f"{algorithm.__name__}, {where}: {error}") from None
     return numbers

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,6 +16,7 @@ Values = TypeVar("Values", Tensor, Sequence[Tensor])
 
 class _Context(threading.local):
     tracer: Any = None
+    lowerings: Mapping[Any, Any] = {}
     one_at_a_time = False  # a step is calling a rule as written, for one parameter after another
 
 
@@ -26,11 +28,23 @@ def primitive(definition: Function) -> Function:
 
     @functools.wraps(definition)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or context.tracer is None:
+        if is_dynamo_compiling():
             return definition(*args, **kwargs)
+        if context.tracer is None:
+            return context.lowerings.get(call, definition)(*args, **kwargs)
         return context.tracer.primitive(call, args, kwargs)
 
     return cast(Function, call)
+
+
+@contextmanager
+def lowered(lowerings: Mapping[Any, Any]) -> Iterator[None]:
+    """For a backend that calls rules as they are written: what to run for these primitives."""
+    before, context.lowerings = context.lowerings, lowerings
+    try:
+        yield
+    finally:
+        context.lowerings = before
 
 
 @primitive

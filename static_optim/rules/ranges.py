@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from static_optim.rules.curve import Curve
+
 
 @dataclass(frozen=True)
 class Range:
@@ -42,13 +44,16 @@ Ranges = dict[str, Range | tuple[Range, ...]]
 
 
 def checked(name: str, value: Any, allowed: Range | tuple[Range, ...]) -> Any:
-    """`value` as a plain float or a tuple of them. Tensors and a permitted `None` pass through."""
+    """`value` as a plain float or a tuple of them. Tensors, curves and `None` may pass through."""
     if isinstance(allowed, tuple):
         if not isinstance(value, Sequence) or len(value) != len(allowed):
             raise ValueError(f"{name} must hold {len(allowed)} numbers, got {value!r}")
         return tuple(checked(f"{name}[{i}]", value[i], part) for i, part in enumerate(allowed))
     if value is None and allowed.optional:
         return None
+    if isinstance(value, Curve) and allowed.low < allowed.high:
+        checked(f"{name}'s curve at step 0", value(0), allowed)
+        return value
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} must be one number, got a tensor of {value.numel()}")

@@ -10,6 +10,7 @@ from torch import Tensor
 from static_optim.backends.dtensor import layout
 from static_optim.options import Configuration
 from static_optim.program.memory import is_dense, same_order
+from static_optim.rules.curve import at_start
 from static_optim.rules.precision import HALF_DTYPES, compute_dtype
 from static_optim.rules.state import PARAM, RESIDUAL, STEP, State
 
@@ -30,6 +31,7 @@ def complete(
     return {
         name: replace(
             spec,
+            initial=at_start(spec.initial),
             dtype=spec.dtype
             or (elementwise if spec.shape is None and not isinstance(spec.initial, str) else wide),
         )

@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from static_optim.rules.curve import Curve
 from static_optim.rules.state import RESIDUAL, STEP, State
 from static_optim.runtime.allocation import assign, conform, initial_value
 from static_optim.runtime.loans import Loans
@@ -20,6 +21,7 @@ from static_optim.runtime.state_table import StateTable, is_initial
 FORMAT_VERSION = 1
 COUNTERS = ("global_step", "skipped_steps")
 STAMP = ("saved_by", "format_version", "stateless", *COUNTERS)
+_CURVE = "the curve "
 
 
 def positions(groups: list[Any]) -> dict[Tensor, int]:
@@ -62,7 +64,7 @@ def saved_groups(
         # torch.distributed.checkpoint takes sequences apart, and so loses an empty one.
         stateless = [index for index, param in enumerate(group["params"]) if param not in stateful]
         saved.append(
-            {key: loans.lend(v) if _is_live_number(v) else v for key, v in group.items()}
+            {key: loans.lend(v) if _is_live_number(v) else _as_data(v) for key, v in group.items()}
             | {name: loans.lend(counter, initial) for name, counter in counters.items()}
             | {
                 "params": [keys[param] for param in group["params"]],
@@ -72,6 +74,22 @@ def saved_groups(
             }
         )
     return saved
+
+
+def _as_data(setting: Any) -> Any:
+    """A curve is saved as a description. Like a scheduler's, it comes from the constructor."""
+    if type(setting) is tuple:
+        return tuple(map(_as_data, setting))
+    return f"{_CURVE}{setting!r}" if isinstance(setting, Curve) else setting
+
+
+def with_curves(name: str, saved: Any, held: Any) -> Any:
+    """The setting that a group has after loading. `global_step` is the position on its curves."""
+    if isinstance(held, tuple) and isinstance(saved, tuple | list) and len(saved) == len(held):
+        return type(saved)(with_curves(name, *pair) for pair in zip(saved, held, strict=True))
+    if isinstance(saved, str) and saved.startswith(_CURVE) and not isinstance(held, Curve):
+        raise ValueError(f"its {name} follows {saved}: build the optimizer with a curve too")
+    return held if isinstance(held, Curve) else saved
 
 
 def _entries(state: StateTable) -> list[Any]:

@@ -4,7 +4,6 @@ import enum
 import importlib.util
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from static_optim import torch_private
 from static_optim.backends.dtensor import shards
 from static_optim.backends.dtensor.layout import layout_of, local
 from static_optim.backends.lists import ListRunner, LiteralRunner
+from static_optim.backends.packed import PackedRunner
 from static_optim.backends.plain import GatheringRunner, PlainRunner
 from static_optim.backends.sliced import SlicedRunner
 from static_optim.options import Backend
@@ -29,6 +29,7 @@ from static_optim.rules.primitives import across_parameters, matmul, positions
 # The most elements in a bucket, which bounds the scratch memory
 STACKED = 2**27
 LISTED = 2**20  # in eager lists, whose every temporary has the bucket's size
+TINY = 2**14  # below this, calling an operator on the CPU costs more than its work
 
 
 class Mode(enum.Enum):
@@ -121,6 +122,10 @@ def _choose_operators(
         return Choice(PlainRunner, None), [str(obstacle)]
     note = shards.describe(program)
     is_local = is_ordinary(local(slot.param)) and mode is not Mode.INTERCEPTED
+    if slot.pack is not None and is_local:
+        is_tiny = device.type == "cpu" and slot.pack.elements < slot.pack.count * TINY
+        if mode is Mode.COMPILED or (is_tiny and backend != "plain"):
+            return Choice(PackedRunner, program, slot.pack), note
     if is_local and mode is Mode.EAGER and SlicedRunner.accepts(slot, program):
         return Choice(SlicedRunner, program), note
     if is_local and (mode is Mode.COMPILED or backend != "plain"):
@@ -166,51 +171,83 @@ def schedules(slots: dict[int, Slot], count: int, backend: Backend, mode: Mode) 
     buckets = [
         (turn, choice, part)
         for (turn, choice), indices in members.items()
-        for part in _parts(indices, [slots[index].size for index in indices], choice.limit)
+        for part in parts(indices, [slots[index].size for index in indices], choice.limit)
     ]
     # The largest go first, so that a GPU is busy while the host launches the rest.
     buckets.sort(key=lambda bucket: (bucket[0], -max(slots[i].size for i in bucket[2])))
     turns = [[bucket[1:] for bucket in own] for _, own in groupby(buckets, lambda each: each[0])]
     try:
-        return [each for own in turns for each in _schedules(own, slots, count, mode)]
+        return [each for own in turns for each in _schedules(own, slots, count, backend, mode)]
     except Unsupported as obstacle:
         torch_private.warn_once(f"{obstacle}. Results are the same, but steps take longer.")
         return schedules(slots, count, backend, mode)
 
 
-def _schedules(buckets: list[Any], slots: dict[int, Slot], count: int, mode: Mode) -> list[Any]:
-    def build(specialize: Callable[[Program], Program]) -> list[Schedule]:
+def _schedules(
+    buckets: list[Any], slots: dict[int, Slot], count: int, backend: Backend, mode: Mode
+) -> list[Any]:
+    def runners_for(specialize: Any, slots: dict[int, Slot]) -> tuple[list[Runner], list[Any]]:
         runners, shares = [], []
         for choice, indices in buckets:
             program = choice.program and specialize(choice.program)
             if program is None or program.nodes:
                 runners.append(choice.runner([slots[index] for index in indices], program))
                 shares.append(None if len(indices) == count else indices)
+        return runners, shares
+
+    def build(specialize: Callable[[Program], Program]) -> list[Any]:
+        if mode is not Mode.COMPILED and any(
+            slot.param.device.type == "xla" for slot in slots.values()
+        ):
+            records = (
+                mode is Mode.EAGER and backend != "plain" and all(map(_is_pure, slots.values()))
+            )
+            return [
+                _xla().Called(slots, lambda own: Schedule(*runners_for(specialize, own)), records)
+            ]
         if all(choice.runner in _OPERATOR_RUNNERS for choice, _ in buckets):
-            return [Schedule(runners, shares)]
-        return _cuda().combine(runners, shares, bool(periods))
+            return [Schedule(*runners_for(specialize, slots))]
+        return _cuda().combine(*runners_for(specialize, slots), bool(periods))
 
     periods = sorted({period for c, _ in buckets if c.program for period in c.program.periods})
-    if periods and mode is not Mode.COMPILED:
-        return [Periodic(periods, build)]
-    return build(lambda program: program)
+    return [Periodic(periods, build)] if periods else build(lambda program: program)
 
 
-_OPERATOR_RUNNERS = (GatheringRunner, ListRunner, LiteralRunner, PlainRunner, SlicedRunner)
+def _is_pure(slot: Slot) -> bool:
+    """Whether the update is a function of the slot's tensors alone, all of them plain XLA ones."""
+    try:
+        trace(slot)
+    except Unsupported:
+        return False
+    return (
+        slot.param.device.type == "xla"
+        and type(slot.param) in (Tensor, torch.nn.Parameter)
+        and not slot.turn
+    )
 
 
-def _parts(indices: list[int], sizes: list[int], limit: float) -> list[list[int]]:
+_OPERATOR_RUNNERS = (
+    GatheringRunner,
+    ListRunner,
+    LiteralRunner,
+    PackedRunner,
+    PlainRunner,
+    SlicedRunner,
+)
+
+
+def parts(members: list[Any], sizes: list[int], limit: float) -> list[list[Any]]:
     """Runs of about equal size, each within the limit unless one tensor is not."""
     target = sum(sizes) / max(1, math.ceil(sum(sizes) / limit))
-    parts: list[list[int]] = []
+    runs: list[list[Any]] = []
     held = math.inf
-    for index, size in zip(indices, sizes, strict=True):
-        if not parts or (limit < math.inf and (held >= target or held + size > limit)):
-            parts.append([])
+    for member, size in zip(members, sizes, strict=True):
+        if not runs or (limit < math.inf and (held >= target or held + size > limit)):
+            runs.append([])
             held = 0
-        parts[-1].append(index)
+        runs[-1].append(member)
         held += size
-    return parts
+    return runs
 
 
 def product_on(device: torch.device, backend: Backend) -> Callable[..., Tensor]:
@@ -241,10 +278,13 @@ def awaits_marking(params: Sequence[Tensor]) -> bool:
     return _xla().is_spmd() and not any(map(_xla().is_marked, params))
 
 
-def step_context(slots: list[Slot]) -> AbstractContextManager[Any]:
-    """What the platform wants around a step."""
-    if torch.compiler.is_dynamo_compiling() or not slots or slots[0].param.device.type != "xla":
-        return nullcontext()
-    for slot in slots:  # parameters may have been sharded since
+def follow_shardings(slots: list[Slot], known: Any) -> Any:
+    """Parameters may have been sharded since `known`, which the last call returned."""
+    if not (slots and slots[0].param.device.type == "xla" and _xla().is_spmd()):
+        return None
+    params = [slot.param for slot in slots]
+    if _xla().shardings(params) == known:
+        return known
+    for slot in slots:
         place(slot.param, [tensor for tensor in slot.state.values() if not tensor.is_meta])
-    return _xla().Float32Products()
+    return _xla().shardings(params)

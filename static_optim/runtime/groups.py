@@ -14,6 +14,8 @@ from static_optim.runtime.watched import WatchedDict
 
 Kind = TypeVar("Kind", bound="ParamGroup")
 
+_ALSO_READ = ("param_names", "adjust_learning_rate")
+
 # So that one dict has one stand-in, however often and to whichever optimizers it is given.
 _stand_ins: "weakref.WeakValueDictionary[tuple[type, int], Any]" = weakref.WeakValueDictionary()
 
@@ -76,7 +78,7 @@ class ParamGroup(WatchedDict):
                 served = self._send(key, algorithm, settings)
                 if not served or self._calls_for_state(algorithm, key, previous):
                     self.version += 1
-            elif (key in names or key == "param_names") and self.get(key) is not previous:
+            elif (key in names or key in _ALSO_READ) and self.get(key) is not previous:
                 self.version += 1
 
     def _send(self, name: str, algorithm: type[Algorithm], settings: DeviceSettings) -> bool:
@@ -86,7 +88,7 @@ class ParamGroup(WatchedDict):
         except ValueError:
             return False
         self.store(name, value)
-        return settings.write(name, value)
+        return settings.write(name, value, self)
 
     def _calls_for_state(self, algorithm: type[Algorithm], key: str, previous: Any) -> bool:
         """Leaving zero can, as momentum does."""

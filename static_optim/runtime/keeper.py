@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 from static_optim import torch_private
 from static_optim.backends.dtensor import layout
 from static_optim.options import Configuration, Options
-from static_optim.program.clock import Clock
+from static_optim.program.clock import Clock, HostClock
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Gradients, Slot
 from static_optim.rules.algorithm import Algorithm, Group, checked_settings
@@ -64,7 +64,10 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
         self._constructing = True
         self._token = torch_private.register(self)
         self._plans, self._locations, self._loans = Plans(), Locations(), Loans()
-        self._side_stream, self._clock = SideStream(), Clock(torch.zeros(1, device="cpu"))
+        self._side_stream = SideStream()
+        self._clock = (HostClock if self.options.specialize else Clock)(
+            torch.zeros(1, device="cpu")
+        )
         self._given_shapes: set[torch.Size] = set()
         self._owes_state = False
 
@@ -103,6 +106,8 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
             self.preinitialize()  # some refusals need a plan
         elif self._may_defer(params):
             self._unwrapped()._owes_state = True
+        elif self.options.packed and len(groups) == len(self._groups):
+            self.preinitialize()
         else:
             self._provide(*self._survey(groups))
 
@@ -124,7 +129,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
             self._place_counters()
             copies = [self._send_settings(group) for group in groups]
             slots = [members.make_slot(self, member) for member in stateful]
-        self._plans.add(groups, copies, slots, idle, self.options.backend, len(self._state))
+        self._plans.add(groups, copies, slots, idle, self.options, len(self._state))
 
     def _survey(self, groups: Iterable[tuple[int, Any]]) -> tuple[list[Member], list[Tensor]]:
         _check_settings(self, groups := list(groups))
@@ -255,7 +260,14 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
         return self._plans.current, gradients
 
     def _prepare_to_read_groups(self) -> None:
+        self._expect_tracing()
         self._mark_static(self._gather()[0])
+
+    def _expect_tracing(self) -> None:
+        """Plans then pack small tensors' state, which a captured CUDA graph would not survive."""
+        if not (self._plans.are_traced or self._clock.is_replayed):
+            self._plans.are_traced = True
+            self._plans.clear()
 
     def _mark_static(self, plan: Plan) -> None:
         if not plan.is_marked:
@@ -264,6 +276,9 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
                 tensors += [slot.settings.vector, *slot.state.values()]
             for tensor in tensors:
                 torch_private.mark_static(tensor)
+            for pack in filter(None, dict.fromkeys(slot.pack for slot in plan.slots)):
+                for buffer in pack.buffers.values():
+                    torch_private.mark_static_unguarded(buffer)
             plan.is_marked = True
 
 

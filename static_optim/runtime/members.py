@@ -18,6 +18,7 @@ from static_optim.rules.precision import HALF_DTYPES
 from static_optim.rules.state import RESIDUAL, STEP, State
 from static_optim.runtime.allocation import allocate, assign, check_shapes, conform, initial_value
 from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.packing import check_packable
 from static_optim.runtime.state_table import Entry, StateTable, is_initial
 
 _DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -89,6 +90,8 @@ def _check(owner: Owner, algorithm: type[Algorithm], param: Tensor, group: Group
         raise ValueError(f"it must be dense and real floating point, not {kind}")
     if layout.is_dtensor(param):
         layout.layout_of(param)
+    if owner.options.packed:
+        check_packable(param, hidden_sharder(owner, param))
     if (sharder := hidden_sharder(owner, param)) and owner.options.measures_norm:
         raise ValueError(_cannot_see("max_grad_norm and skip_nonfinite", sharder))
     try:

@@ -7,10 +7,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
+from static_optim.program.clock import HostClock
 from static_optim.program.slots import Control, Gradients
 from static_optim.runtime import members
-from static_optim.runtime.dispatch import Path, step_context
-from static_optim.runtime.plan import MEASURE, RULE, Plan
+from static_optim.runtime.dispatch import Path
+from static_optim.runtime.graphed import Graphed
+from static_optim.runtime.plan import MEASURE, RULE, Plan, clear_gradients
 from static_optim.runtime.saving import Saving
 from static_optim.runtime.scaling import asking_scaler
 
@@ -51,10 +53,9 @@ class Optimizer(Saving):
         plan, gradients = self._begin()
         if not gradients.regular and all([grad is None for grad in gradients.tensors]):  # noqa: C419
             torch_private.call_while_tracing(self._token, "_report_idle_step")
-        with torch.no_grad(), step_context(plan.slots):
+        with torch.no_grad():
             control = self._control(plan, gradients)
-            if not is_dynamo_compiling():
-                self._clock.begin_step(control.skip)
+            self._clock.begin_step(control.skip)
             self._update(plan, gradients, control)
             if control.skip is None:
                 self.global_step.add_(1)
@@ -62,8 +63,7 @@ class Optimizer(Saving):
                 skipped = control.skip.to(self.global_step.device, torch.int32)
                 self.global_step.add_(1 - skipped)
                 self.skipped_steps.add_(skipped)
-            if not is_dynamo_compiling():
-                self._clock.end_step(control.skip)
+            self._clock.end_step(control.skip)
         return loss
 
     def _report_idle_step(self) -> None:
@@ -80,8 +80,9 @@ class Optimizer(Saving):
             torch_private.call_while_tracing(self._token, "_will_compile", job)
             torch_private.call_before_each_run(self._token, "_prepare_to_run")
             traced: Any = self._plans.current
-            return traced, traced.traced_gradients()
+            return traced, traced.traced_gradients(self._token)
         plan, gradients = self._gather()
+        plan.follow_shardings()
         if not plan.has_run:
             self._loans.recall_initial()
             if any(self._state[param].is_initial() for param in plan.params):
@@ -96,11 +97,15 @@ class Optimizer(Saving):
         self._plans.compiled_jobs |= {RULE, MEASURE, job}
 
     def _prepare_to_run(self) -> None:
+        self._expect_tracing()
         plan = self._begin()[0]
         self._mark_static(plan)
         self._clock.follow(self.global_step)
-        for job in self._plans.compiled_jobs:
-            plan.prepare_to_compile(job)
+        plan.prepare_to_run(self._plans.compiled_jobs)
+
+    def _look_at_trace(self) -> str:
+        plan: Any = self._plans.current
+        return "touched" if torch_private.are_any_traced(plan.packed) else "untouched"
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -141,20 +146,30 @@ class Optimizer(Saving):
         return Control(self._clock, multiplier, skip, unscale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Under `packed=True`, gradients are filled with zeros whatever `set_to_none` says."""
         # torch's own breaks the graph.
         if not is_dynamo_compiling():
-            if not set_to_none:
+            if not set_to_none or self.options.packed:
                 self._side_stream.join()
             if self._owes_state:  # on XLA, state younger than the gradients costs a compile
                 self._follow_parameters(moves=False)
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is None:
-                    continue
-                if set_to_none:
-                    param.grad = None
-                else:
-                    param.grad.detach().zero_()
+        groups = self.param_groups
+        # If the plan is out of date, the next step adopts whatever gradients it finds.
+        if self.options.packed and (is_dynamo_compiling() or self._plans.find(groups)):
+            self._plans.current.zero_grad(self._token, set_to_none)  # type: ignore[union-attr]
+            return
+        for group in groups:
+            clear_gradients(group["params"], set_to_none)
+
+    def graphed(self, iteration: Callable[[], Any]) -> Callable[[], Any]:
+        """`iteration` replayed as CUDA graphs, one with the periodic work and one without.
+
+        It must call `step()` once, and read its batch from tensors that stay in place. What it
+        returns is overwritten by the next call. This needs `specialize=True`.
+        """
+        if not (isinstance(self._clock, HostClock) and self.global_step.is_cuda):
+            raise ValueError("graphed() needs specialize=True, and parameters on a GPU")
+        return Graphed(iteration, self._clock)
 
     # Looking inside
 

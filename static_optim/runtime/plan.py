@@ -1,6 +1,7 @@
 """Everything about a step that is the same from one step to the next."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from operator import is_
@@ -12,15 +13,17 @@ from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
 from static_optim.backends.dtensor.layout import local, placement_of
-from static_optim.options import Backend
+from static_optim.backends.packed import runnable
+from static_optim.options import Configuration
 from static_optim.program.meetings import sum_of
 from static_optim.program.memory import is_ordinary, turns
+from static_optim.program.schedule import Periodic
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import AttachedGradients, Control, Gradients, Slot, Task
 from static_optim.rules.algorithm import Hyperparameters, Tensors, Update
 from static_optim.rules.primitives import total
 from static_optim.rules.state import STEP
-from static_optim.runtime import dispatch
+from static_optim.runtime import dispatch, packing
 from static_optim.runtime.dispatch import Mode, Path
 from static_optim.runtime.groups import ParamGroup
 
@@ -37,9 +40,12 @@ class Plan:
         settings: list[DeviceSettings],
         slots: list[Slot],
         idle: list[Tensor],
-        backend: Backend,
+        options: Configuration,
+        compiles: bool,
     ) -> None:
-        self.slots, self.idle, self.backend = slots, idle, backend
+        self.slots, self.idle, self.options = slots, idle, options
+        self.backend = backend = options.backend
+        self._shardings: Any = None
         self.groups, self.settings = list(groups), settings
         self.origins = [group.origin for group in groups]
         self.members = _members(groups)
@@ -49,8 +55,11 @@ class Plan:
         written = [map(local, (slot.param, *slot.state.values())) for slot in slots]
         for slot, turn in zip(slots, turns(written), strict=True):
             slot.turn = turn
+        with torch.inference_mode(False):
+            self._pack(compiles)
+        self.listed: list[int] = []  # the slots that compiled code takes one by one
 
-        self._outline = _outline(groups)
+        self._outline = outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
         self._ordinary = all(map(is_ordinary, self.params))
         self._watch: Any = None
@@ -64,11 +73,15 @@ class Plan:
             if backend == "triton" or (backend == "auto" and on_gpu):
                 self._watch = dispatch.watch(state)
 
+    def _pack(self, compiles: bool) -> None:
+        if compiles or self.backend == "auto":
+            packing.pack_small_state(self.slots, compiles)
+
     # Gradients
 
     def gradients(self, groups: list[Any]) -> Gradients | None:
         """This step's gradients, or None if the optimizer has changed and needs a new plan."""
-        if _outline(groups) != self._outline:
+        if outline(groups) != self._outline:
             return None
         snapshot = None if self._watch is None else self._watch.snapshot(groups)
         if snapshot is not None and snapshot == self._checked:
@@ -90,10 +103,13 @@ class Plan:
             return None
         return None if self._ordinary and not self._unmoved() else self._dense(tensors)
 
-    def traced_gradients(self) -> Gradients:
+    def traced_gradients(self, token: str) -> Gradients:
         """The same for Dynamo. The tests have run before its guards."""
         assert self.signature  # read so that it is guarded
-        return self._dense([slot.param.grad for slot in self.slots])
+        tensors = [slot.param.grad for slot in self.slots]
+        if not any([grad.is_sparse for grad in tensors if grad is not None]):  # noqa: C419
+            return Gradients(tensors, False)
+        return self._dense(tensors)  # the traced code has made a sparse one
 
     def _dense(self, tensors: list[Tensor | None]) -> Gradients:
         for index, grad in enumerate(tensors):
@@ -109,6 +125,9 @@ class Plan:
                 raise ValueError(f"the gradient of {slot.name} has another shape or device")
         return Gradients(tensors, False)
 
+    def follow_shardings(self) -> None:
+        self._shardings = dispatch.follow_shardings(self.slots, self._shardings)
+
     # Work
 
     def schedules(self, job: str = RULE) -> list[Any]:
@@ -119,17 +138,19 @@ class Plan:
             self._schedules[key] = self._build(*key)
         return self._schedules[key]
 
-    def prepare_to_compile(self, job: str) -> None:
+    def prepare_to_run(self, jobs: set[str]) -> None:
         """Keeps what traced code needs in an attribute: Dynamo would miss a new entry in a dict."""
-        if not hasattr(self, f"_compiled_{job}"):
-            setattr(self, f"_compiled_{job}", self._build(job, Mode.COMPILED))
-            self.signature = _signature(self.slots)
+        for job in jobs:
+            if not hasattr(self, f"_compiled_{job}"):
+                setattr(self, f"_compiled_{job}", schedules := self._build(job, Mode.COMPILED))
+                for periodic in (each for each in schedules if isinstance(each, Periodic)):
+                    periodic.prepare(self.options.specialize)
+                self.signature = _signature(self.slots)
 
     def _build(self, job: str, mode: Mode) -> list[Any]:
-        count, backend = len(self.slots), self.backend
         if job == MEASURE:
             parts = [{i: _measuring(self.slots[i]) for i in own} for own in self._measured_apart()]
-            return [each for own in parts for each in dispatch.schedules(own, count, backend, mode)]
+            return [each for own in parts for each in self._schedules_for(own, mode)]
         slots = {
             index: slot
             if job == RULE
@@ -137,7 +158,15 @@ class Plan:
             for index, slot in enumerate(self.slots)
             if (rule := getattr(slot.algorithm, job, None))
         }
-        return dispatch.schedules(slots, count, backend, mode)
+        return self._schedules_for(slots, mode)
+
+    def _schedules_for(self, slots: dict[int, Slot], mode: Mode) -> list[Any]:
+        packs = runnable(slots.values())
+        listed = [index for index, slot in slots.items() if slot.pack not in packs]
+        slots |= {index: replace(slots[index], pack=None) for index in listed if slots[index].pack}
+        if mode is Mode.COMPILED:
+            self.listed = sorted({*self.listed, *listed})
+        return dispatch.schedules(slots, len(self.slots), self.backend, mode)
 
     def apply(self, gradients: Gradients, control: Control, job: str = RULE) -> None:
         for schedule in self.schedules(job):
@@ -161,9 +190,8 @@ class Plan:
 
 def _measuring(slot: Slot) -> Slot:
     state, task = {STEP: slot.state[STEP]}, Task(_measure, counts=False)
-    return Slot(
-        slot.name, local(slot.param), state, (STEP,), (), slot.settings, slot.algorithm, task
-    )
+    changes: dict[str, Any] = dict(state=state, scalars=(STEP,), elementwise=(), task=task, turn=0)
+    return replace(slot, param=local(slot.param), layer="", **changes)
 
 
 def _measure(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
@@ -174,15 +202,26 @@ def _measure(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -
 def _signature(slots: list[Slot]) -> str:
     """Equal for plans that one graph can serve. Dynamo does not guard generated functions."""
     groups = {each: n for n, each in enumerate(dict.fromkeys(slot.settings for slot in slots))}
+    packs = {each: each and n for n, each in enumerate(dict.fromkeys(s.pack for s in slots))}
     flags = [(each.constants, each.positions) for each in groups]
     parts = [
         (s.task, groups[s.settings], s.turn, list(s.state), s.param.shape, placement_of(s.param))
         for s in slots
     ]
-    return hashlib.sha256(repr((flags, parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((flags, parts, [packs[s.pack] for s in slots])).encode()).hexdigest()
 
 
-def _outline(groups: list[Any]) -> list[tuple[int, int, int]]:
+def clear_gradients(params: Iterable[Tensor], set_to_none: bool) -> None:
+    for param in params:
+        if param.grad is None:
+            continue
+        if set_to_none:
+            param.grad = None
+        else:
+            param.grad.detach().zero_()
+
+
+def outline(groups: list[Any]) -> list[tuple[int, int, int]]:
     return [(id(group), group.version, len(group["params"])) for group in groups]
 
 

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from static_optim.backends.dtensor.layout import is_dtensor
-from static_optim.options import Backend
+from static_optim.options import Configuration
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Gradients, Slot
 from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.packed import PackedPlan
 from static_optim.runtime.plan import Plan
 from static_optim.runtime.sharded import ShardedPlan
 
@@ -23,6 +24,7 @@ class Plans:
         self._others: dict[tuple[int, ...], Plan] = {}
         # Compiled code looks for these jobs' schedules on whichever plan is current.
         self.compiled_jobs: set[str] = set()
+        self.are_traced = False
 
     def clear(self) -> None:
         self.current = None
@@ -44,12 +46,13 @@ class Plans:
         settings: list[DeviceSettings],
         slots: list[Slot],
         idle: list[Tensor],
-        backend: Backend,
+        options: Configuration,
         stateful: int,
     ) -> Plan:
-        kind = ShardedPlan if any(is_dtensor(slot.param) for slot in slots) else Plan
-        plan = kind(groups, settings, slots, idle, backend)
-        if backend == "triton":
+        kind: type[Plan] = ShardedPlan if any(is_dtensor(slot.param) for slot in slots) else Plan
+        kind = PackedPlan if options.packed else kind
+        plan = kind(groups, settings, slots, idle, options, self.are_traced)
+        if options.backend == "triton":
             plan.schedules()  # refuses now what it cannot serve
         self._switch_to(plan)
         self._others.pop(_key(plan.groups, plan.members), None)

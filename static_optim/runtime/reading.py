@@ -10,7 +10,14 @@ from torch.nn.parameter import is_lazy
 from static_optim.rules.algorithm import checked_settings
 from static_optim.rules.state import RESIDUAL, STEP, State
 from static_optim.runtime.allocation import check_shapes
-from static_optim.runtime.checkpoint import COUNTERS, FORMAT_VERSION, STAMP, Checkpoint, count_in
+from static_optim.runtime.checkpoint import (
+    COUNTERS,
+    FORMAT_VERSION,
+    STAMP,
+    Checkpoint,
+    count_in,
+    with_curves,
+)
 from static_optim.runtime.loans import Promise
 from static_optim.runtime.members import Owner, named_params, will_train
 
@@ -94,6 +101,7 @@ def _read_group(
     for key, default in defaults.items():
         if isinstance(default, bool) and not _is_flag(settings[key]):
             raise ValueError(f"{key} of group {index} must be True or False, got {settings[key]!r}")
+    settings |= {key: with_curves(key, settings[key], group.get(key)) for key in algorithm.ranges}
     merged = {**group, **settings}
     checked_settings(algorithm, merged, f"group {index}")
 

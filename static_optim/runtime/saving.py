@@ -61,6 +61,12 @@ class Saving(Keeper):
         with torch.inference_mode(False):
             self._place_counters()
             loaded.copy_into(groups, self._state, self._counters(), self._loans)
+        self._restart_clock(loaded.counters)
+
+    def _restart_clock(self, counters: dict[str, Any]) -> None:
+        if self.options.specialize and "global_step" in counters:
+            counts = [torch.as_tensor(counters[name]) for name in checkpoint.COUNTERS]
+            self._clock.restart(sum(int(count) for count in counts if not count.is_meta))
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("options", "_own_defaults", *checkpoint.COUNTERS)
@@ -71,8 +77,10 @@ class Saving(Keeper):
         watched = {name: state.pop(name) for name in ("param_groups", "state") if name in state}
         if "_token" not in vars(self):
             state.setdefault("_own_defaults", dict(state["defaults"]))
+            self.options = state["options"]
             self._start()
         vars(self).update(state)
+        self._restart_clock(state)
         for name, value in watched.items():
             setattr(self, name, value)
         defaults = dict(self.defaults)

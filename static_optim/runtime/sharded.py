@@ -55,8 +55,8 @@ class ShardedPlan(Plan):
             return Gradients(tensors)
         return Gradients(tensors, self._is_regular(*tensors)) if self._unmoved() else None
 
-    def traced_gradients(self) -> Gradients:
-        return Gradients(self._local_gradients(super().traced_gradients()), False)
+    def traced_gradients(self, token: str) -> Gradients:
+        return Gradients(self._local_gradients(super().traced_gradients(token)), False)
 
     def _local_gradients(self, whole: Gradients) -> list[Tensor | None]:
         return [

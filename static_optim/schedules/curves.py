@@ -5,45 +5,21 @@ The names, arguments and values are those of `cerebras.pytorch.optim.scheduler`.
 
 import math
 import warnings
-from abc import ABC, abstractmethod
-from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from itertools import accumulate
-from numbers import Real
-from typing import ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Literal
 
-
-@dataclass(frozen=True)
-class Curve(ABC):
-    """A schedule's shape. Every number in one is finite and not negative."""
-
-    _divisors: ClassVar[tuple[str, ...]] = ()
-
-    def __post_init__(self) -> None:
-        for argument in fields(self):
-            given = getattr(self, argument.name)
-            for value in given if isinstance(given, list | tuple) else [given]:
-                if isinstance(value, Real) and not 0 <= float(value) < math.inf:
-                    raise ValueError(f"{argument.name} must be finite and at least 0, got {given}")
-            if argument.name in self._divisors and given == 0:
-                raise ValueError(f"{argument.name} must be greater than 0")
-
-    @abstractmethod
-    def __call__(self, step: int) -> float:
-        """The value to use after `step` steps."""
-
-
-def _line(start: float, end: float, progress: float) -> float:
-    return start * (1 - progress) + end * progress
-
-
-def _cosine(start: float, end: float, progress: float) -> float:
-    return _line(start, end, (1 - math.cos(math.pi * progress)) / 2)
-
-
-def _progress(step: int, total: int) -> float:
-    return step / total if step < total else 1.0
+from static_optim.rules.curve import Curve
+from static_optim.schedules.arithmetic import (
+    Number,
+    choose,
+    clamp,
+    cosine,
+    line,
+    progress,
+    whole_periods,
+)
 
 
 def _check_milestones(milestones: Sequence[int], pieces: int) -> None:
@@ -60,7 +36,7 @@ class Constant(Curve):
     val: float
     total_iters: int | None = None
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         return self.val
 
 
@@ -72,8 +48,8 @@ class Linear(Curve):
     end_val: float
     total_iters: int
 
-    def __call__(self, step: int) -> float:
-        return _line(self.initial_val, self.end_val, _progress(step, self.total_iters))
+    def __call__(self, step: Number) -> Number:
+        return line(self.initial_val, self.end_val, progress(step, self.total_iters))
 
 
 @dataclass(frozen=True)
@@ -85,10 +61,10 @@ class Polynomial(Curve):
     total_iters: int
     power: float = 1.0
 
-    def __call__(self, step: int) -> float:
-        if step >= self.total_iters:
-            return self.end_val
-        return _line(self.end_val, self.initial_val, (1 - step / self.total_iters) ** self.power)
+    def __call__(self, step: Number) -> Number:
+        left = clamp(1 - progress(step, self.total_iters), 0.0)
+        value = line(self.end_val, self.initial_val, left**self.power)
+        return choose(step, step < self.total_iters, value, self.end_val)
 
 
 @dataclass(frozen=True)
@@ -99,8 +75,8 @@ class CosineDecay(Curve):
     end_val: float
     total_iters: int
 
-    def __call__(self, step: int) -> float:
-        return _cosine(self.initial_val, self.end_val, _progress(step, self.total_iters))
+    def __call__(self, step: Number) -> Number:
+        return cosine(self.initial_val, self.end_val, progress(step, self.total_iters))
 
 
 @dataclass(frozen=True)
@@ -113,8 +89,8 @@ class CosineAnnealing(Curve):
 
     _divisors = ("T_max",)
 
-    def __call__(self, step: int) -> float:
-        return _cosine(self.initial_val, self.eta_min, step / self.T_max)
+    def __call__(self, step: Number) -> Number:
+        return cosine(self.initial_val, self.eta_min, step / self.T_max)
 
 
 @dataclass(frozen=True)
@@ -141,9 +117,9 @@ class CosineAnnealingWarmRestarts(Curve):
             stacklevel=3,
         )
 
-    def __call__(self, step: int) -> float:
-        period = step // self.T_0
-        return _cosine(self.initial_val, self.eta_min, period - 1 if period else step / self.T_0)
+    def __call__(self, step: Number) -> Number:
+        held = whole_periods(step, self.T_0) - 1
+        return cosine(self.initial_val, self.eta_min, choose(step, held < 0, step / self.T_0, held))
 
 
 @dataclass(frozen=True)
@@ -157,8 +133,10 @@ class Exponential(Curve):
 
     _divisors = ("total_iters",)
 
-    def __call__(self, step: int) -> float:
-        periods = step // self.total_iters if self.staircase else step / self.total_iters
+    def __call__(self, step: Number) -> Number:
+        periods = (
+            whole_periods(step, self.total_iters) if self.staircase else step / self.total_iters
+        )
         return self.initial_val * self.decay_rate**periods
 
 
@@ -177,9 +155,11 @@ class InverseExponentialTimeDecay(Curve):
 
     _divisors = ("total_iters",)
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         time = step**self.step_exponent
-        periods = time // self.total_iters if self.staircase else time / self.total_iters
+        periods = (
+            whole_periods(time, self.total_iters) if self.staircase else time / self.total_iters
+        )
         return self.initial_val / (1 + self.decay_rate * periods)
 
 
@@ -193,8 +173,8 @@ class InverseSquareRootDecay(Curve):
 
     _divisors = ("warmup_steps",)
 
-    def __call__(self, step: int) -> float:
-        return self.initial_val * self.scale / math.sqrt(max(step, self.warmup_steps))
+    def __call__(self, step: Number) -> Number:
+        return self.initial_val * self.scale / clamp(step, self.warmup_steps) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -207,8 +187,8 @@ class Step(Curve):
 
     _divisors = ("step_size",)
 
-    def __call__(self, step: int) -> float:
-        return self.initial_val * self.gamma ** (step // self.step_size)
+    def __call__(self, step: Number) -> Number:
+        return self.initial_val * self.gamma ** whole_periods(step, self.step_size)
 
 
 @dataclass(frozen=True)
@@ -219,8 +199,10 @@ class MultiStep(Curve):
     gamma: float
     milestones: Sequence[int]
 
-    def __call__(self, step: int) -> float:
-        return self.initial_val * self.gamma ** sum(step >= at for at in self.milestones)
+    def __call__(self, step: Number) -> Number:
+        return self.initial_val * self.gamma ** sum(
+            choose(step, step >= at, 1, 0) for at in self.milestones
+        )
 
 
 @dataclass(frozen=True)
@@ -230,7 +212,7 @@ class Multiplicative(Curve):
     initial_val: float
     coefficient: float
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         return self.initial_val * self.coefficient**step
 
 
@@ -243,7 +225,7 @@ class Lambda(Curve):
 
     initial_val: float
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         return self.initial_val**2 * step / 30 * 0.95**step
 
 
@@ -258,8 +240,11 @@ class PiecewiseConstant(Curve):
         super().__post_init__()
         _check_milestones(self.milestones, len(self.vals))
 
-    def __call__(self, step: int) -> float:
-        return self.vals[bisect_right(self.milestones, step)]
+    def __call__(self, step: Number) -> Number:
+        value = self.vals[0]
+        for at, later in zip(self.milestones, self.vals[1:], strict=True):
+            value = choose(step, step >= at, later, value)
+        return value
 
 
 @dataclass(frozen=True)
@@ -284,16 +269,17 @@ class Cyclic(Curve):
         if self.mode not in ("triangular", "triangular2", "exp_range"):
             raise ValueError(f"mode must be triangular, triangular2 or exp_range, got {self.mode}")
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         up = self.step_size_up
         down = up if self.step_size_down is None else self.step_size_down
-        cycle, position = divmod(step, up + down)
-        height = position / up if position <= up else 1 - (position - up) / down
+        cycle = whole_periods(step, up + down)
+        position = step - cycle * (up + down)
+        height = choose(step, position <= up, position / up, 1 - (position - up) / max(1, down))
         if self.mode == "triangular2":
-            height *= 0.5**cycle
+            height = height * 0.5**cycle
         elif self.mode == "exp_range":
-            height *= self.gamma**step
-        return _line(self.base_val, self.max_val, height)
+            height = height * self.gamma**step
+        return line(self.base_val, self.max_val, height)
 
 
 @dataclass(frozen=True)
@@ -321,18 +307,18 @@ class OneCycle(Curve):
         if self.pct_start > 1:
             raise ValueError(f"pct_start must be at most 1, got {self.pct_start}")
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         peak = self.pct_start * self.total_steps - 1
         corners = [(0.0, self.initial_val), (peak, self.max_val)]
         if self.three_phase:
             corners.append((2 * peak, self.initial_val))
         corners.append((self.total_steps - 1, self.initial_val / self.final_div_factor))
 
-        phase = sum(step > at for at, _ in corners[1:-1])
-        (start, start_val), (end, end_val) = corners[phase : phase + 2]
-        progress = (step - start) / (end - start) if end != start else 1.0
-        shape = _cosine if self.anneal_strategy == "cos" else _line
-        return max(0.0, shape(start_val, end_val, progress))
+        shape, value = cosine if self.anneal_strategy == "cos" else line, None
+        for (start, start_val), (end, end_val) in pairwise(corners):
+            own = shape(start_val, end_val, (step - start) / (end - start) if end != start else 1.0)
+            value = own if value is None else choose(step, step > start, own, value)
+        return clamp(value, 0.0)
 
 
 @dataclass(frozen=True)
@@ -358,9 +344,15 @@ class Sequential(Curve):
             object.__setattr__(self, "milestones", tuple(accumulate(lengths)))
         _check_milestones(self.milestones, len(self.curves))
 
-    def __call__(self, step: int) -> float:
-        piece = bisect_right(self.milestones, step)
-        return self.curves[piece](step - self.milestones[piece - 1] if piece else step)
+    def __call__(self, step: Number) -> Number:
+        # Each piece is asked only for steps of its own, where it is sure to have a value.
+        value = None
+        for curve, start, end in zip(
+            self.curves, (0, *self.milestones), (*self.milestones, None), strict=True
+        ):
+            own = curve(clamp(step, start, end) - start)
+            value = own if value is None else choose(step, step >= start, own, value)
+        return value
 
 
 @dataclass(frozen=True)
@@ -376,16 +368,19 @@ class Chained(Curve):
             if not getattr(curve, "initial_val", 0):
                 raise ValueError(f"a chain divides by the initial value, and {curve} has none or 0")
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         first, *others = self.curves
         return first(step) * math.prod(curve(step) / vars(curve)["initial_val"] for curve in others)
 
 
 @dataclass(frozen=True)
 class ScalePerParam(Curve):
-    """Has `Scheduler` multiply `curve` by each group's "adjust_learning_rate", as muP needs."""
+    """`curve` times each group's "adjust_learning_rate", as muP needs."""
 
     curve: Curve
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: Number) -> Number:
         return self.curve(step)
+
+    def factor(self, group: Mapping[str, Any]) -> float:
+        return group.get("adjust_learning_rate", 1.0)

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from static_optim.rules.ranges import Range
 from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.optimizer import Optimizer
-from static_optim.schedules.curves import ScalePerParam
+from static_optim.schedules.curves import Curve
 
 Function = Callable[[int], float]
 Schedule = Function | Mapping[str | None, Function]
@@ -105,8 +105,8 @@ def _tags(group: Mapping[str, Any]) -> list[str | None]:
 
 def _value(key: str, curve: Function, group: Mapping[str, Any], step: int) -> float:
     value = float(curve(step))
-    if isinstance(curve, ScalePerParam):
-        value *= group.get("adjust_learning_rate", 1.0)
+    if isinstance(curve, Curve):
+        value *= curve.factor(group)
     if not 0 <= value < math.inf:
         raise ValueError(f"the curve for {key} gives {value} at step {step}")
     return group.share_of(key, value) if isinstance(group, ParamGroup) else value

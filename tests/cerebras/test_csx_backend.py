@@ -6,10 +6,20 @@ import cerebras.pytorch as cstorch
 import pytest
 import torch
 from cerebras.pytorch.optim import lr_scheduler, weight_decay_scheduler
+from tests.curves import CURVES
 from torch import nn
 
 import static_optim
-from static_optim_backends.cerebras import StaticAdamW, StaticHadron, StaticSGD, for_cerebras
+from static_optim import schedules
+from static_optim.rules.matrices import orthogonalize
+from static_optim.rules.primitives import matmul
+from static_optim_backends.cerebras import (
+    StaticAdamW,
+    StaticHadron,
+    StaticSGD,
+    for_cerebras,
+    placement,
+)
 from static_optim_checks import Workload, assert_static
 from static_optim_checks.cerebras import cirh, internals, without_cluster
 from tests.cerebras.support import (
@@ -90,7 +100,13 @@ def test_lowers_with_schedulers_loss_scaling_and_sparsity(name):
     assert [key for key in inputs if not key.startswith("state.")] == []  # these would have no data
     assert "state.schedulers.0.last_epoch" in outputs
     halves = [kind for kind in product_types(graph) if kind != "f32"]
-    assert halves == ["f16"] * FORWARD_AND_BACKWARD_PRODUCTS
+    newton_schulz = 15 * {"Muon": 2, "Hadron": 2, "Hybrid": 1}.get(name, 0)
+    assert sorted(halves) == ["bf16"] * newton_schulz + ["f16"] * FORWARD_AND_BACKWARD_PRODUCTS
+    # All but the products of the model and of K-FAC's hooks go to the wafer, and come back.
+    hooks = 4 * (name in ("KFAC", "Hadron"))
+    placed = len(product_types(graph)) - FORWARD_AND_BACKWARD_PRODUCTS - hooks
+    assert graph.count("cirh.MeshAllGather") == placed
+    assert graph.count("cirh.DeviceToDeviceTransfer") > placed or placed == 0
 
 
 @contextlib.contextmanager
@@ -128,7 +144,7 @@ def test_trace_resumes_survives_an_overflow_and_matches_eager(name):
     cstorch.backends.csx.debug.drop_data = False
     model = workload_for(name).model
     cstorch.compile(model, backend)
-    optimizer = build(name, model)
+    optimizer = build(name, model, place_products=False)  # only a wafer runs its transfers
     scaler = cstorch.amp.GradScaler("dynamic", init_scale=1024.0)
     saved = cstorch.load("eager.mdl")
     model.load_state_dict(saved["model"])
@@ -233,3 +249,78 @@ def test_a_users_rule_with_primitives_lowers(algorithm):
 
 def test_a_wrapped_hybrid_of_hadron_and_adamw_lowers():
     assert_static(CautiousHadronForMatrices, backends="cerebras", steps=3)
+
+
+@in_own_process
+def test_placement_can_be_switched_off():
+    model, batch, loss_of = compiled_workload("Muon")
+    graph = lower(plain_step(loss_of, build("Muon", model, place_products=False)), batch)
+    assert "Mesh" not in graph and "DeviceToDeviceTransfer" not in graph
+    assert product_types(graph).count("f32") >= 30
+
+
+def evaluate(compute):
+    """`compute()` on the CSX device, as Cerebras evaluates its trace."""
+    backend = internals.lowering_backend("artifacts")
+    cstorch.backends.csx.debug.drop_data = False
+    with evaluated(backend):
+        result = compute()
+    cstorch.save({"result": result}, "result.mdl")
+    return torch.tensor(cstorch.load("result.mdl")["result"].tolist())
+
+
+@in_own_process
+def test_placed_products_compute_what_the_primitives_do():
+    placement._placed = torch.ops.aten.matmul  # without the transfers, which only a wafer runs
+    torch.manual_seed(0)
+    left, right = torch.randn(3, 6, 6), torch.randn(6, 6)
+
+    def both(left, right):
+        return torch.stack([matmul(left, right), orthogonalize(left)])
+
+    def placed():
+        with placement.products_on_the_wafer():
+            return both(left.to("lazy"), right.to("lazy"))
+
+    actual, expected = evaluate(placed), both(left, right)
+    torch.testing.assert_close(actual[0], expected[0])
+    assert 1e-4 < (actual[1] - expected[1]).norm() / expected[1].norm() < 0.05
+
+
+@in_own_process
+def test_every_curve_lowers_as_a_setting():
+    model, batch, loss_of = compiled_workload()
+    curve = schedules.Sequential(CURVES, range(1, len(CURVES)))
+    optimizer = StaticAdamW(model.parameters(), lr=curve)
+    graph = lower(plain_step(loss_of, optimizer), batch)
+    assert "cirh.Cos" in graph and len(cirh.inputs_and_outputs(graph)[1]) >= 4 * 4 + 1
+
+
+@in_own_process
+def test_a_curve_resumes_and_moves_on_in_the_trace():
+    curve = schedules.CosineDecay(0.5, 0.1, total_iters=9)
+    backend = internals.lowering_backend("artifacts")
+    cstorch.backends.csx.debug.drop_data = False
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    eager = static_optim.SGD(model.parameters(), lr=curve)
+    eager.global_step.fill_(4)
+    saved = eager.state_dict()
+    cstorch.compile(model, backend)
+    optimizer = StaticSGD(model.parameters(), lr=curve)
+    optimizer.load_state_dict(saved)
+    with evaluated(backend):
+        model.weight.grad = torch.ones(1, 1).to("lazy")
+        optimizer.step()
+        optimizer.step()
+        weight = model.weight.detach() * 1
+    cstorch.save({"weight": weight}, "result.mdl")
+    assert cstorch.load("result.mdl")["weight"].tolist() == [[pytest.approx(-curve(4) - curve(5))]]
+
+
+@in_own_process
+def test_two_graphs_and_packing_are_refused():
+    model, _, _ = compiled_workload()
+    for option in ("specialize", "packed"):
+        with pytest.raises(ValueError, match=f"{option}=True needs"):
+            StaticAdamW(model.parameters(), **{option: True})

@@ -1,7 +1,7 @@
 """What an optimizer does differently under Cerebras's backends. No arithmetic lives here."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import cerebras.pytorch as cstorch
@@ -15,6 +15,7 @@ from static_optim.runtime.members import Member
 from static_optim.runtime.plan import Plan
 from static_optim.runtime.reading import AnotherAlgorithm
 from static_optim_backends.cerebras import private
+from static_optim_backends.cerebras.placement import products_on_the_wafer
 
 
 class Adapter(Optimizer):
@@ -22,6 +23,13 @@ class Adapter(Optimizer):
 
     It is not one of Cerebras's optimizers itself, or ModelZoo would offer it as one.
     """
+
+    place_products = True
+
+    def _start(self) -> None:
+        if self.options.specialize and cstorch.use_cs():
+            raise ValueError("specialize=True needs two graphs, and Cerebras repeats a single one")
+        super()._start()
 
     def _may_defer(self, params: list[Tensor]) -> bool:
         return False  # the tracer must find all state before a run
@@ -60,7 +68,11 @@ class Adapter(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         # Mixed precision would cast the operands of `@`.
-        with cstorch.amp.disable_casts() if cstorch.use_cs() else nullcontext():
+        with ExitStack() as contexts:
+            if cstorch.use_cs():
+                contexts.enter_context(cstorch.amp.disable_casts())
+                if self.place_products:
+                    contexts.enter_context(products_on_the_wafer())
             super()._step()
         return loss
 

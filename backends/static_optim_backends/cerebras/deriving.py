@@ -20,18 +20,20 @@ def for_cerebras(algorithm: Algorithm) -> Algorithm:
     """The subclass of `algorithm` that Cerebras accepts, named `Static` plus its name.
 
     It has the same arguments, arithmetic and checkpoints. ModelZoo finds it once it exists.
+    With `place_products=False`, its matrix products are not sent to the wafer.
     """
     if not (isinstance(algorithm, type) and issubclass(algorithm, Optimizer)):
         raise TypeError(f"expected a subclass of static_optim.Optimizer, got {algorithm!r}")
     if issubclass(algorithm, Adapter):
         return algorithm
 
-    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+    def initialize(self: Any, *args: Any, place_products: bool = True, **kwargs: Any) -> None:
         # ModelZoo passes `params` by name, whatever the algorithm calls it, and dtypes as text.
         if "params" in kwargs and not args:
             args = (kwargs.pop("params"),)
         if isinstance(dtype := kwargs.get("state_dtype"), str):
             kwargs["state_dtype"] = DTYPES.get(dtype, dtype)
+        self.place_products = place_products
         with torch.device("cpu"):  # the caller may be inside `with backend.device`
             algorithm.__init__(self, *args, **kwargs)
 

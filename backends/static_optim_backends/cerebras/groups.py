@@ -67,12 +67,12 @@ class _GraphSettings(DeviceSettings):
             super().__init__(ranges, torch.device("cpu"))
         self.ranges, self.device, self.dtype = ranges, device, torch.float32
 
-    def write(self, name: str, value: Any) -> bool:
+    def write(self, name: str, value: Any, group: Any) -> bool:
         allowed = self.ranges[name]
         fixed = isinstance(allowed, Range) and allowed.low == allowed.high
         if fixed and isinstance(value, Tensor) and not value.is_cpu:  # so it cannot be checked
             raise ValueError(f"{name} must be {allowed} for this optimizer: do not schedule it")
-        return super().write(name, value)
+        return super().write(name, value, group)
 
     def number(self, index: int) -> Tensor:
         value = self.tensors.get(index, self.numbers[index])

@@ -28,6 +28,9 @@ def yaml_signature(algorithm: type) -> inspect.Signature:
             del by_name[setting.name]
             for name, option in inspect.signature(Configuration).parameters.items():
                 by_name.setdefault(name, option.replace(kind=Parameter.KEYWORD_ONLY))
+    by_name["place_products"] = Parameter(
+        "place_products", Parameter.KEYWORD_ONLY, default=True, annotation=bool
+    )
     return inspect.Signature(
         [
             Parameter("self", first.kind),

@@ -21,6 +21,11 @@ const at::TensorBase& gradient(const c10::TensorImpl& param) {
   return reinterpret_cast<const at::TensorBase&>(param.grad());  // at::Tensor is only declared
 }
 
+c10::TensorImpl* implementation(PyObject* tensor) {
+  char* field = reinterpret_cast<char*>(tensor) + implementation_offset;
+  return *reinterpret_cast<c10::TensorImpl**>(field);
+}
+
 void prefetch(const void* object, size_t bytes) {
   for (size_t offset = 0; offset < bytes + 64; offset += 64)
     __builtin_prefetch(static_cast<const char*>(object) + offset);
@@ -36,8 +41,7 @@ bool fetch(PyObject** objects, c10::TensorImpl** tensors, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < count; ++i) prefetch(objects[i], implementation_offset);
   for (Py_ssize_t i = 0; i < count; ++i) {
     if (!PyObject_TypeCheck(objects[i], tensor_type)) return false;
-    char* field = reinterpret_cast<char*>(objects[i]) + implementation_offset;
-    tensors[i] = *reinterpret_cast<c10::TensorImpl**>(field);
+    tensors[i] = implementation(objects[i]);
     prefetch(tensors[i], sizeof(c10::TensorImpl));
   }
   for (Py_ssize_t i = 0; i < count; ++i) {
@@ -93,6 +97,34 @@ void add_layout(const c10::TensorImpl& tensor, Numbers& numbers) {
   for (int64_t stride : tensor.strides()) numbers.push_back(stride);
 }
 
+uint64_t mixed(uint64_t hash, uint64_t number) {
+  hash = (hash ^ number) * 0x9e3779b97f4a7c15;
+  return hash ^ hash >> 29;
+}
+
+uint64_t place(const c10::TensorImpl& tensor) {
+  auto storage = reinterpret_cast<uint64_t>(tensor.unsafe_storage().unsafeGetStorageImpl());
+  return mixed(mixed(0, storage), tensor.storage_offset());
+}
+
+uint64_t place_and_layout(const c10::TensorImpl& tensor) {
+  uint64_t layout = static_cast<uint64_t>(tensor.dtype().toScalarType());
+  for (int64_t size : tensor.sizes()) layout = mixed(layout, size);
+  for (int64_t stride : tensor.strides()) layout = mixed(layout, stride);
+  return place(tensor) + layout;
+}
+
+template <typename Hasher>
+bool add_to_hash(uint64_t& hash, PyObject* list, Hasher of) {
+  if (!PyList_Check(list)) return false;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
+    PyObject* object = PyList_GET_ITEM(list, i);
+    if (!PyObject_TypeCheck(object, tensor_type)) return false;
+    hash = mixed(hash, reinterpret_cast<uint64_t>(object) + of(*implementation(object)));
+  }
+  return true;
+}
+
 }  // namespace
 
 extern "C" void configure(PyTypeObject* type, size_t offset) {
@@ -110,6 +142,24 @@ extern "C" PyObject* describe(PyObject* params) {
     numbers.push_back(grad.defined());
     if (grad.defined()) add_layout(*grad.unsafeGetTensorImpl(), numbers);
   });
+}
+
+// One number for where the groups' parameters, their gradients and `state` lie in their storages,
+// and for where the storages of `buffers` lie. 0 if an entry is not a tensor with such metadata.
+extern "C" uint64_t fingerprint(PyObject* groups, PyObject* state, PyObject* buffers) try {
+  uint64_t hash = 1;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(groups); ++i) {
+    PyObject* params = PyDict_GetItemString(PyList_GET_ITEM(groups, i), "params");
+    bool known = params && add_to_hash(hash, params, [](const c10::TensorImpl& param) {
+      const at::TensorBase& grad = gradient(param);
+      uint64_t own = mixed(place_and_layout(param), param.requires_grad());
+      return grad.defined() ? mixed(own, place_and_layout(*grad.unsafeGetTensorImpl())) : own;
+    });
+    if (!known) return 0;
+  }
+  return add_to_hash(hash, state, place) && add_to_hash(hash, buffers, address) ? hash : 0;
+} catch (const std::exception&) {
+  return 0;
 }
 
 extern "C" PyObject* addresses(PyObject* tensors) {

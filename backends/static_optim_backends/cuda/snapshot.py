@@ -35,12 +35,20 @@ class Watch:
         self._reader: Any = None
 
     def snapshot(self, groups: list[Any]) -> list[bytes] | None:
-        reader = self._reader = self._reader or (self._library.done() and self._library.result())
-        if not reader:
+        if not (reader := self._reader or self._built()):
             return None
         parts = [reader.describe(group["params"]) for group in groups]
         parts.append(reader.addresses(self._state))
         return None if None in parts else parts
+
+    def fingerprint(self, groups: list[Any], buffers: list[Tensor]) -> int:
+        """Faster still, for tensors that are all views of `buffers`. 0 if there is none."""
+        reader = self._reader or self._built()
+        return reader.fingerprint(groups, self._state, buffers) if reader else 0
+
+    def _built(self) -> Any:
+        self._reader = self._library.done() and self._library.result()
+        return self._reader
 
 
 def gradient_addresses(params: list[Tensor]) -> "array[int]":
@@ -76,6 +84,8 @@ def _load() -> ctypes.PyDLL | None:
     reader.configure(ctypes.py_object(Tensor), ctypes.c_size_t(offset))
     for function in (reader.describe, reader.addresses, reader.gradient_addresses):
         function.argtypes, function.restype = [ctypes.py_object], ctypes.py_object
+    reader.fingerprint.argtypes = [ctypes.py_object] * 3
+    reader.fingerprint.restype = ctypes.c_uint64
     return reader
 
 

@@ -1,59 +1,13 @@
-"""What a step needs on torch_xla: state sharded like its parameter, and true float32 products.
-
-Optimizers use this by themselves for parameters on an XLA device. It is the only module of the
-backends that touches private names of torch_xla.
-"""
+"""True float32 products."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch_xla
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch_xla import runtime
-from torch_xla.core import xla_builder, xla_model, xla_op_registry
-from torch_xla.distributed.spmd import ShardingType
-
-_XLAC = torch_xla._XLAC
-is_spmd = runtime.is_spmd
-
-
-def shard_like(param: Tensor, state: Iterable[Tensor]) -> None:
-    """Under SPMD, give state of the parameter's shape its sharding, and replicate the rest.
-
-    A tensor left unmarked leaves the first step with a sharding that it did not come in with, and
-    so the second step compiles again. That goes for the parameter too.
-    """
-    replicate([param])
-    spec = _XLAC._get_xla_sharding_spec(param)
-    for tensor in state:
-        if tensor.shape != param.shape:
-            replicate([tensor])
-        elif _XLAC._get_xla_sharding_spec(tensor) != spec:
-            _XLAC._xla_clear_sharding(tensor)
-            _XLAC._xla_mark_sharding(tensor, _XLAC._get_xla_op_sharding(param))
-
-
-def is_marked(tensor: Tensor) -> bool:
-    return bool(_XLAC._get_xla_sharding_spec(tensor))
-
-
-def replicate(tensors: Iterable[Tensor]) -> None:
-    """Under SPMD, mark each tensor that has no sharding yet as replicated."""
-    for tensor in tensors:
-        if not is_marked(tensor):
-            _XLAC._xla_mark_sharding(tensor, _XLAC.OpSharding([], [], [], ShardingType.REPLICATED))
-
-
-def replica_count() -> int:
-    """How many copies of the model `torch_xla.launch` runs. Under SPMD there is one."""
-    return runtime.world_size()
-
-
-def sum_over_replicas(tensor: Tensor) -> Tensor:
-    return xla_model.all_reduce(xla_model.REDUCE_SUM, tensor)
+from torch_xla.core import xla_builder, xla_op_registry
 
 
 class Float32Products(TorchFunctionMode):

@@ -1,0 +1,28 @@
+"""What a step needs on torch_xla. Optimizers use it by themselves for parameters on an XLA device.
+
+It is the only package of the backends that touches private names of torch_xla.
+"""
+
+from static_optim_backends.xla.calls import Called
+from static_optim_backends.xla.precision import Float32Products
+from static_optim_backends.xla.sharding import (
+    is_marked,
+    is_spmd,
+    replica_count,
+    replicate,
+    shard_like,
+    shardings,
+    sum_over_replicas,
+)
+
+__all__ = [
+    "Called",
+    "Float32Products",
+    "is_marked",
+    "is_spmd",
+    "replica_count",
+    "replicate",
+    "shard_like",
+    "shardings",
+    "sum_over_replicas",
+]

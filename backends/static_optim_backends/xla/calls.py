@@ -1,0 +1,119 @@
+"""A schedule as one node of XLA's graph. Lazy tracing would pay for each operator at every step."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch_xla
+from torch import Tensor
+from torch_xla.core import xla_builder
+
+from static_optim import torch_private
+from static_optim.program.clock import Clock
+from static_optim.program.schedule import Schedule
+from static_optim.program.settings import DeviceSettings
+from static_optim.program.slots import Control, Gradients, Slot
+from static_optim_backends.xla.precision import Float32Products
+
+_XLAC = torch_xla._XLAC
+Slots = dict[int, Slot]
+
+
+class _Computation(NamedTuple):
+    lowered: Any
+    arguments: list[int | Tensor]  # a position among the inputs, or a constant
+    written: list[int]  # the inputs that its first results replace
+
+
+class Called:
+    """Traces the schedule once, on placeholders, for each pattern of gradients and of control.
+
+    Without `records` it runs the schedule at every step, as a rule that reads other things needs.
+    """
+
+    def __init__(self, slots: Slots, build: Callable[[Slots], Schedule], records: bool) -> None:
+        self._slots, self._build = slots, build
+        self._settings = list(dict.fromkeys(slot.settings for slot in slots.values()))
+        self._direct = None if records else build(slots)
+        self._computations: dict[Any, _Computation] = {}
+
+    def run(self, gradients: Gradients, control: Control) -> None:
+        self._call(Schedule.run, gradients, control)
+
+    def sums(self, gradients: Gradients, control: Control) -> list[Tensor]:
+        return self._call(Schedule.sums, gradients, control)
+
+    def _call(self, method: Any, gradients: Gradients, control: Control) -> Any:
+        if self._direct is not None:
+            with Float32Products():
+                return method(self._direct, gradients, control)
+        inputs = self._inputs(gradients, control)
+        key = (
+            method,
+            *[None if grad is None else grad.dtype for grad in gradients.tensors],
+            *[None if x is None else x.dtype for x in (control.multiplier, control.skip)],
+        )
+        if key not in self._computations:
+            self._computations[key] = self._lower(method, inputs, len(gradients.tensors))
+        lowered, arguments, written = self._computations[key]
+        if lowered is None:
+            return []
+        operands = [inputs[each] if isinstance(each, int) else each for each in arguments]
+        results = _XLAC._xla_user_computation("xla::_op_static_optim", operands, lowered)
+        for index, result in zip(written, results, strict=False):
+            inputs[index].copy_(result)  # which lets XLA reuse the input's buffer
+        return results[len(written) :]
+
+    def _inputs(self, gradients: Gradients, control: Control) -> list[Any]:
+        inputs = [control.clock.count, control.multiplier, control.skip, *gradients.tensors]
+        for settings in self._settings:
+            inputs.append(settings.whole())
+        for slot in self._slots.values():
+            inputs.append(slot.param)
+            inputs += slot.state.values()
+        return inputs
+
+    def _lower(self, method: Any, inputs: list[Any], gradients: int) -> _Computation:
+        given = {
+            i: _placeholder(x) for i, x in enumerate(inputs) if x is not None and not x.is_meta
+        }
+        copies = [given[i].clone() if i in given else x for i, x in enumerate(inputs)]
+        versions = {index: torch_private.version(copies[index]) for index in given}
+
+        (count, multiplier, skip), rest = copies[:3], iter(copies[3 + gradients :])
+        settings = {each: _with_vector(each, next(rest)) for each in self._settings}
+        slots = {
+            index: replace(
+                slot,
+                param=next(rest),
+                state={name: next(rest) for name in slot.state},
+                settings=settings[slot.settings],
+            )
+            for index, slot in self._slots.items()
+        }
+        control = Control(Clock(count), multiplier, skip, None)
+        with Float32Products():
+            returned = method(self._build(slots), Gradients(copies[3 : 3 + gradients]), control)
+
+        written = [i for i in given if torch_private.version(copies[i]) != versions[i]]
+        if not (results := [copies[index] for index in written] + (returned or [])):
+            return _Computation(None, [], [])
+        context = _XLAC.lowering.LoweringContext("static_optim")
+        context.set_name_string("static_optim")
+        context.build(results)
+        arguments = context.device_parameter_id_tensor_mapping()
+        arguments |= {context.tensor_parameter_id(tensor): i for i, tensor in given.items()}
+        arguments.pop(-1, None)  # those that it does not read
+        lowered = xla_builder.computation_from_module_proto("static_optim", context.hlo())
+        return _Computation(lowered, [arguments[key] for key in sorted(arguments)], written)
+
+
+def _placeholder(tensor: Tensor) -> Tensor:
+    return xla_builder.create_placeholder_tensor(tensor.shape, tensor.dtype)
+
+
+def _with_vector(settings: DeviceSettings, vector: Tensor) -> DeviceSettings:
+    stand_in = copy.copy(settings)
+    stand_in.vector, stand_in.tensors = vector, {}
+    return stand_in

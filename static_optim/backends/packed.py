@@ -1,0 +1,297 @@
+"""A program over the buffers of a pack. Its operators do not depend on the number of tensors."""
+
+import functools
+import math
+from collections.abc import Iterable
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.compiler import is_dynamo_compiling
+
+from static_optim import torch_private
+from static_optim.backends import gathering
+from static_optim.backends.writing import Writer, batched, column, in_memory, written
+from static_optim.program.clock import select
+from static_optim.program.graph import Kind, Node, Program, Unsupported, aten
+from static_optim.program.packs import GRAD, Pack
+from static_optim.program.respelling import AMAX, AMIN, SUM
+from static_optim.program.schedule import Progress, Runner
+from static_optim.program.slots import Control, Gradients, Slot
+from static_optim.program.tracing import trace
+from static_optim.rules.precision import compute_dtype
+from static_optim.rules.state import PARAM
+
+_SCATTERED = 64  # by one operator: Inductor takes time by the square of this
+_REDUCTIONS = {SUM: "sum", AMAX: "amax", AMIN: "amin"}
+
+
+def program_for_a_pack(slot: Slot) -> Program | None:
+    """None if the rule has an operator that cannot take a whole stack."""
+    try:
+        program = trace(slot)
+    except Unsupported:
+        return None
+    others = [node for node in program.of_kind(Kind.OTHER) if node.operands]
+    return program if all(node.op in (getitem, aten.permute.default) for node in others) else None
+
+
+def runnable(slots: Iterable[Slot]) -> set[Pack]:
+    """The packs that are among these slots whole, and under one program that suits their layout."""
+    members: dict[Pack, list[Slot]] = {}
+    for slot in slots:
+        if slot.pack is not None and slot.pack.has_state:
+            members.setdefault(slot.pack, []).append(slot)
+    return {pack for pack, own in members.items() if len(own) == pack.count and _fits(pack, own)}
+
+
+def _fits(pack: Pack, slots: list[Slot]) -> bool:
+    program, *others = dict.fromkeys(map(program_for_a_pack, slots))
+    if program is None or others:
+        return False
+    is_stack = len(set(pack.orders)) == 1 and program.stored.keys() - {PARAM} <= pack.buffers.keys()
+    return program.any_shape or is_stack
+
+
+class PackedRunner(Runner):
+    """Weights and gradients that are not in the pack are gathered into rows for the step."""
+
+    program: Program
+
+    def __init__(self, slots: list[Slot], program: Program) -> None:
+        super().__init__(slots, program)
+        first = slots[0]
+        assert first.pack is not None
+        self.pack, self.settings, self.scalars = first.pack, first.settings, first.scalars
+        self.device, self.dtype = first.param.device, first.param.dtype
+        self.shapes = {name: node.shape for name, node in program.stored.items()}
+        self.like_params, self.any_shape = (PARAM, GRAD, *first.elementwise), program.any_shape
+        self.outputs = list(program.outputs)
+        self.reads_weights = program.stored[PARAM] in program.nodes or PARAM in program.outputs
+        self.segments = written(_PackWriter, program, tuple(self.outputs), self.device)
+
+    def begin(self, gradients: Gradients, control: Control) -> Progress | None:
+        rows = dict(self.pack.buffers)
+        if GRAD in rows and (gradients.regular or not is_dynamo_compiling()):
+            return self.slots, (rows, None, None, control, [])
+        slots, grads, places = self.slots, list(gradients.tensors), None
+        params = [slot.param for slot in slots]
+        if len([grad for grad in grads if grad is None]) > 0:
+            places = [place for place, grad in enumerate(grads) if grad is not None]
+            slots = [slots[place] for place in places]
+            grads = [params[place] if grad is None else grad for place, grad in enumerate(grads)]
+        if len(slots) == 0:
+            return None
+        rows[GRAD] = self._gathered(grads, compute_dtype(self.dtype))
+        if self.reads_weights:
+            rows[PARAM] = self._gathered(params, self.dtype)
+        present = None if places is None else torch.tensor(places, device=self.device)
+        return slots, (rows, params, present, control, [])
+
+    def resume(self, segment: int, progress: Progress, answers: Any) -> tuple[Progress, Any]:
+        slots, (rows, params, present, control, carried) = progress
+        if present is not None:
+            count = self.pack.count
+            answers = [x.new_zeros(count, *x.shape[1:]).index_copy(0, present, x) for x in answers]
+        function, sources = self.segments[segment]
+        operands = [self._operand(kind, key, rows, control) for kind, key in sources]
+        carried, results = function(self.pack, *carried, *answers, *operands)
+        if segment < len(self.segments) - 1:
+            offers = results if present is None else [stack[present] for stack in results]
+            return (slots, (rows, params, present, control, carried)), offers
+
+        idle = None if control.skip is None else control.skip.to(self.device).reshape(1)
+        if present is not None:
+            absent = torch.ones_like(self.pack.numels, dtype=torch.bool).index_fill(
+                0, present, False
+            )
+            idle = absent if idle is None else absent | idle
+        for position, name in enumerate(self.outputs):
+            self._write(name, results[position], rows, idle, params if name == PARAM else None)
+        if params is None and PARAM in self.outputs and not is_dynamo_compiling():
+            torch_private.increment_versions([slot.param for slot in slots])
+        return progress, []
+
+    def _write(self, name: str, value: Tensor, rows: Any, idle: Any, params: Any) -> None:
+        target = self._view(name, rows)
+        if idle is not None:
+            by_row = idle if name in self.scalars else _for_rows(self.pack, idle, target.ndim)
+            value = torch.where(by_row, target, value)
+        if params is None or value.shape != rows[name].shape or not self.pack.is_contiguous:
+            target.copy_(value)
+            value = rows[name]
+        if params is not None and is_dynamo_compiling():
+            tensors, value, starts = self._in_order(params), value.to(self.dtype), self.pack.starts
+            for first in range(0, len(tensors), _SCATTERED):
+                own = tensors[first : first + _SCATTERED]
+                torch.ops.static_optim.scatter(own, value, starts[first])
+        elif params is not None:
+            gathering.scatter(self._in_order(params), value, 0)
+
+    def _gathered(self, tensors: list[Any], dtype: torch.dtype) -> Tensor:
+        gather = torch.ops.static_optim.gather if is_dynamo_compiling() else gathering.gather
+        return gather(self._in_order(tensors), self.pack.width, dtype)
+
+    def _in_order(self, tensors: list[Tensor]) -> list[Tensor]:
+        if self.pack.is_contiguous:
+            return tensors
+        orders = self.pack.orders
+        return [x.permute(order) if (order := orders[i]) else x for i, x in enumerate(tensors)]
+
+    def _view(self, name: str, rows: dict[str, Tensor]) -> Tensor:
+        """Rows as they are, if the program serves any shape, or else a stack of tensors."""
+        pack, buffer = self.pack, rows[name]
+        if name in self.scalars:
+            return buffer.view(-1)
+        if self.any_shape:
+            return buffer
+        shape = self.shapes[PARAM if name == GRAD else name]
+        order = pack.orders[0] if name in self.like_params else None
+        if name in self.like_params and pack.filled is not None:
+            buffer = buffer[:, : pack.elements // pack.count]
+        if order is None:
+            return buffer.view(pack.count, *shape)
+        inverse = [1 + order.index(dim) for dim in range(len(order))]
+        return buffer.view(pack.count, *[shape[dim] for dim in order]).permute(0, *inverse)
+
+    def _operand(self, kind: str, key: Any, rows: dict[str, Tensor], control: Control) -> Any:
+        wide = compute_dtype(self.dtype)
+        if kind == "stored":
+            return self._view(key, rows)
+        if kind == "grad":
+            return self._view(GRAD, rows).to(wide)
+        if kind == "numel":
+            return self.pack.numels.to(wide)
+        if kind == "setting":
+            return self.settings.number(key).reshape(1)
+        if kind == "steps_taken":
+            return control.clock.count.to(self.device)
+        return None if control.multiplier is None else control.multiplier.to(self.device, wide)
+
+
+class _PackWriter(Writer):
+    """The elements are rows or a stack, and the outline is the pack."""
+
+    def scaled(self, grad: fx.Node, multiplier: fx.Node) -> fx.Node:
+        return self.call(_scaled, grad, multiplier)
+
+    def chosen(self, function: Any, due: fx.Node, given: Any, olds: Any) -> fx.Node:
+        return self.call(_when, function, due, self.outline, given, olds)
+
+    def elements(self, node: Node) -> fx.Node:
+        if node.kind is Kind.POINTWISE:
+            return self._pointwise(node)
+        if not node.operands:
+            args, kwargs = self.arguments(node, self.values.__getitem__)
+            return self.call(_repeated, self.outline, self.call(node.op, *args, **kwargs))
+        first = node.operands[0]
+        if node.kind is Kind.BATCHED:
+            args, _ = node.arguments(lambda each: self.stacked(each, len(first.shape)))
+            return self.call(batched, node.op.function, args, node.op.narrow_dtypes, node.dtype)
+        if node.op is getitem:
+            return self.call(getitem, self.values[first], node.args[1])
+        value = self.stacked(first)
+        if node.kind is Kind.RESHAPE:
+            return value if self.program.any_shape else self.call(_shaped, value, node.shape)
+        if node.kind is Kind.OTHER:
+            return self.call(torch.permute, value, [0, *(d + (d >= 0) for d in node.args[1])])
+        if self.program.any_shape:
+            return self.call(_reduced_rows, self.outline, value, _REDUCTIONS[node.op])
+        if node.per_tensor:
+            return self.call(node.op, self.call(_shaped, value, (first.numel,)), [1])
+        return self.call(node.op, value, [1 + dim for dim in node.args[1]], True)
+
+    def _pointwise(self, node: Node) -> fx.Node:
+        rank = 1 if self.program.any_shape else len(node.shape)
+        # A 0-d operand does not widen the others, but its column would.
+        likes = [
+            torch.empty([1] * bool(x.shape), dtype=x.dtype, device="meta") for x in node.operands
+        ]
+        common = functools.reduce(lambda a, b: torch.where(likes[0].bool(), a, b), likes).dtype
+
+        def aligned(operand: Node) -> fx.Node:
+            dtype = operand.dtype if operand.dtype == torch.bool or operand.shape else common
+            return self._broadcast(operand, rank, dtype)
+
+        args, kwargs = self.arguments(node, aligned)
+        if node.op is aten.expand.default:
+            return self.call(_expanded, self.outline, args[0], node.shape)
+        if node.op is aten.masked_fill.Tensor:  # which takes only a 0-d value
+            return self.call(_filled, *args)
+        return self.call(node.op, *args, **kwargs)
+
+    def _broadcast(self, node: Node, rank: int, dtype: torch.dtype) -> fx.Node:
+        if node.per_tensor:
+            return self.call(_spread, self.outline, self.values[node], rank + 1, dtype)
+        if self.program.any_shape or (len(node.shape), node.dtype) == (rank, dtype):
+            return self.values[node]
+        shape = (1,) * (rank - len(node.shape)) + node.shape
+        return self.call(_shaped, self.values[node], shape, dtype)
+
+    def stacked(self, node: Node, rank: int | None = None) -> fx.Node:
+        if not node.per_tensor:
+            return self.values[node]
+        shape = (1,) * rank if rank and not node.shape else node.shape
+        return self.call(
+            column, self.values[node], self.call(getattr, self.outline, "count"), shape
+        )
+
+    def output(self, name: str) -> fx.Node:
+        node, target = self.program.outputs[name], self.program.stored[name]
+        if target.per_tensor:
+            return self.values[node]
+        return self._broadcast(node, 1 if self.program.any_shape else len(target.shape), node.dtype)
+
+
+# What the written functions call
+
+
+def _for_rows(pack: Pack, vector: Tensor, ndim: int) -> Tensor:
+    by_row = vector if pack.owners is None or vector.shape[0] == 1 else vector[pack.owners]
+    return by_row.reshape(-1, *[1] * (ndim - 1))
+
+
+def _spread(pack: Pack, vector: Tensor, ndim: int, dtype: torch.dtype) -> Tensor:
+    return _for_rows(pack, in_memory(vector.to(dtype)), ndim)
+
+
+def _reduced_rows(pack: Pack, rows: Tensor, name: str) -> Tensor:
+    """In a fixed order, so that replicas stay the same."""
+    far = math.inf if rows.is_floating_point() else 2**63 - 1
+    neutral = {"sum": 0, "amax": -far, "amin": far}[name]
+    if pack.filled is not None:
+        inside = torch.arange(pack.width, device=rows.device) < pack.filled[:, None]
+        rows = torch.where(inside, rows, neutral)
+    shares = getattr(torch, name)(rows, 1)
+    if pack.owners is None:
+        return shares
+    if not rows.is_floating_point():
+        start = shares.new_full((pack.count,), neutral)
+        return start.scatter_reduce(0, pack.owners.long(), shares, name)
+    whole = aten.segment_reduce(shares.double(), name[-3:], lengths=pack.lengths, unsafe=True)
+    return whole.to(rows.dtype)
+
+
+def _shaped(stack: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    return stack.reshape(stack.shape[0], *shape).to(dtype or stack.dtype)
+
+
+def _repeated(pack: Pack, tensor: Tensor) -> Tensor:
+    return tensor.expand(pack.count, *tensor.shape)
+
+
+def _expanded(pack: Pack, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return stack.expand(pack.count, *shape)
+
+
+def _filled(tensor: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return torch.where(mask, value.to(tensor.dtype), tensor)
+
+
+def _scaled(grad: Tensor, multiplier: Tensor | None) -> Tensor:
+    return grad if multiplier is None else grad * multiplier
+
+
+def _when(function: Any, due: Tensor, pack: Pack, given: Any, olds: Any) -> Any:
+    return select(due.reshape(()), lambda: function(pack, *given), lambda: olds)

@@ -1,0 +1,96 @@
+"""Many tensors as views of one buffer, so that an operator on it serves them all."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from static_optim.program.memory import is_dense, memory_order
+
+GRAD = "<grad>"
+_WIDTHS = (1024, 256, 64, 16, 8)  # the least keeps every view aligned to 16 bytes
+
+
+class Pack:
+    """Tensors that are alike, in buffers of equal rows. Each tensor starts a row.
+
+    Attributes:
+        buffers: By the name of what each holds. One for scalars has an entry for each tensor.
+        owners: For each row, which tensor it belongs to. None if each tensor is one row.
+        filled: For each row, how many elements are not padding. None if there is no padding.
+        orders: For each tensor, its dimensions from outermost in memory. None if contiguous.
+        has_state: Whether the buffers hold all the state, so that a rule can run on them.
+    """
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        numels, device = [param.numel() for param in params], params[0].device
+        self.count, self.width, self.elements = len(params), _width(numels), sum(numels)
+        lengths = [-(-numel // self.width) for numel in numels]
+        *self.starts, self.rows = accumulate([0, *lengths])
+        self.orders = [
+            memory_order(p) if is_dense(p) and not p.is_contiguous() else None for p in params
+        ]
+        self.is_contiguous = not any(self.orders)
+        self.buffers: dict[str, Tensor] = {}
+        self.has_state = False
+        self.numels, self.lengths = (torch.tensor(x, device=device) for x in (numels, lengths))
+        self.owners = self.filled = None
+        if self.rows > self.count:
+            self.owners = torch.repeat_interleave(self.lengths.int(), output_size=self.rows)
+        if self.rows * self.width > self.elements:
+            self.filled = torch.full((self.rows,), self.width, dtype=torch.int32, device=device)
+            self.filled[self.lengths.cumsum(0) - 1] = ((self.numels - 1) % self.width + 1).int()
+        self._places = [
+            (p.shape, p.stride() if is_dense(p) else _contiguous(p.shape), row * self.width)
+            for p, row in zip(params, self.starts, strict=True)
+        ]
+
+    def hold(self, name: str, tensors: Sequence[Tensor], like_params: bool = True) -> None:
+        """Make `tensors` themselves views of a buffer, unless they are already.
+
+        The buffer is new otherwise, since the caller may still have views of an earlier one.
+        """
+        if not self.finds(name, tensors, like_params):
+            shape, places = self._layout(tensors[0], like_params)
+            self.buffers[name] = buffer = tensors[0].new_ones(shape)  # a rule may divide by padding
+            for tensor, place in zip(tensors, places, strict=True):
+                tensor.data = buffer.as_strided(*place).copy_(tensor.detach())
+
+    def finds(self, name: str, tensors: Sequence[Tensor], like_params: bool = True) -> bool:
+        """Whether `tensors` lie as this pack would lay them. If so, it takes their buffer."""
+        shape, places = self._layout(tensors[0], like_params)
+        storage, dtype = tensors[0].untyped_storage(), tensors[0].dtype
+        found = storage.nbytes() == math.prod(shape) * dtype.itemsize and all(
+            (tensor.shape, tensor.stride(), tensor.storage_offset()) == place
+            and (tensor.dtype, tensor.untyped_storage().data_ptr()) == (dtype, storage.data_ptr())
+            for tensor, place in zip(tensors, places, strict=True)
+        )
+        if found and name not in self.buffers:
+            self.buffers[name] = tensors[0].new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
+        return found
+
+    def new_views(self, name: str, dtype: torch.dtype) -> list[Tensor]:
+        """Zeros in the parameters' shapes."""
+        self.buffers[name] = buffer = self.numels.new_zeros((self.rows, self.width), dtype=dtype)
+        return [buffer.as_strided(*place).data for place in self._places]
+
+    def _layout(self, first: Tensor, like_params: bool) -> tuple[tuple[int, int], list[Any]]:
+        if like_params:
+            return (self.rows, self.width), self._places
+        place = first.shape, _contiguous(first.shape)
+        offsets = [row * first.numel() for row in range(self.count)]
+        return (self.count, first.numel()), [(*place, offset) for offset in offsets]
+
+
+def _width(numels: list[int]) -> int:
+    if len(set(numels)) == 1:
+        return numels[0] + -numels[0] % _WIDTHS[-1]
+    allowed = sum(numels) / 32
+    return next((w for w in _WIDTHS if sum(-n % w for n in numels) <= allowed), _WIDTHS[-1])
+
+
+def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
