@@ -1,6 +1,6 @@
 """Costs other than a warm GPU step: python -m benchmarks.costs COMMAND
 
-`first-step` and `compile` measure one case in a process, with empty caches.
+`first-step` measures one case in a process, with empty caches.
 """
 
 import argparse
@@ -8,15 +8,17 @@ import os
 import statistics
 import tempfile
 import warnings
+from functools import partial
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 import static_optim
-from benchmarks.contenders import ALGORITHMS, compiled
+from benchmarks.contenders import ALGORITHMS
 from benchmarks.step_time import time_steps
-from benchmarks.timing import median_ms, seconds
+from benchmarks.timing import copy_bandwidth, median_ms, seconds
 from benchmarks.workloads import MODELS, Shapes, parameters_with_gradients
+from static_optim_backends.cuda import snapshot
 from tests.rules.examples import RowNormalisedMuon
 
 
@@ -49,22 +51,29 @@ def own_rule(args: argparse.Namespace) -> None:
     print(f"Muon {ours:.2f} ms, a user's row-normalised Muon {theirs:.2f} ms ({theirs / ours:.2f})")
 
 
-def compile_time(args: argparse.Namespace) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    shapes: Shapes = MODELS.get(args.workload) or MODELS["lora"][: int(args.workload)]
-    params = parameters_with_gradients(shapes, device=device)
-    if args.library == "torch":
-        step = compiled(torch.optim.AdamW, params, lr=1e-3).compiled_step
-    else:
-        step = torch.compile(static_optim.AdamW(params).step, fullgraph=True)
-    cold = seconds(step)
-    print(
-        f"{args.library}, {args.workload}: {cold:.1f} s to compile, {median_ms(step):.2f} ms a step"
-    )
+def packed(_: argparse.Namespace) -> None:
+    snapshot.library().result()
+    bandwidth = copy_bandwidth()
+    for workload in ("gpt2", "resnet50", "lora"):
+        params = parameters_with_gradients(MODELS[workload])
+        floor = 1e3 * ALGORITHMS["AdamW"].passes * sum(p.nbytes for p in params) / bandwidth
+        time = statistics.median(
+            time_steps(partial(static_optim.AdamW, packed=True), params)["kept"] for _ in range(3)
+        )
+        print(f"packed AdamW, {workload}: {time:.3f} ms, {time / floor:.2f} times its floor")
 
 
 def cpu(_: argparse.Namespace) -> None:
-    for label, shapes in (("1 tensor", [(5000, 5000)]), ("resnet50", MODELS["resnet50"])):
+    workloads: dict[str, Shapes] = {
+        "1 tensor of 25M": [(5000, 5000)],
+        "24 of 1024 x 1024": [(1024, 1024)] * 24,
+        "resnet50": MODELS["resnet50"],
+        **{
+            f"{count} tiny": [(4, 4), (8,), (3, 5), (1,)] * (count // 4)
+            for count in (20, 200, 1000, 10000)
+        },
+    }
+    for label, shapes in workloads.items():
         optimizers = {
             library.__name__: library.AdamW(parameters_with_gradients(shapes, device="cpu"))
             for library in (torch.optim, static_optim)
@@ -80,18 +89,17 @@ def cpu(_: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    commands = {"first-step": first_step, "scaling": scaling, "compile": compile_time, "cpu": cpu}
+    commands = {"first-step": first_step, "scaling": scaling, "packed": packed, "cpu": cpu}
     commands["own-rule"] = own_rule
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="AdamW")
-    parser.add_argument("--workload", default="gpt2", help="for compile, also a number of tensors")
-    parser.add_argument("--library", choices=("static_optim", "torch"), default="static_optim")
+    parser.add_argument("--workload", default="gpt2")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as empty:
-        if args.command in ("first-step", "compile"):
-            os.environ["TRITON_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+        if args.command == "first-step":
+            os.environ["TRITON_CACHE_DIR"] = empty
         commands[args.command](args)
 
 

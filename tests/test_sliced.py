@@ -1,4 +1,4 @@
-"""Slices on the CPU give the bits of the rule as written."""
+"""Slices on the CPU give the bits of the rule as written, but for fused multiply-adds."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from tests.support import (
     DEVICE,
     assert_identical,
     parameters,
+    relative_error,
     runner_names,
     set_gradients,
     snapshot,
@@ -30,6 +31,7 @@ class Viewing(SGD):
 
 
 def sliced_and_whole(monkeypatch, algorithm, dtype=torch.float32, **settings):
+    monkeypatch.setattr(sliced, "fused", lambda program, dtype: program)
     runs = []
     for size in (sliced.SLICE, 64):
         monkeypatch.setattr(sliced, "SLICE", size)
@@ -58,6 +60,24 @@ def sliced_and_whole(monkeypatch, algorithm, dtype=torch.float32, **settings):
 @pytest.mark.parametrize("name", sorted(exported_optimizers().keys() - NOT_ELEMENTWISE))
 def test_every_elementwise_rule(name, dtype, settings, monkeypatch):
     assert sliced_and_whole(monkeypatch, exported_optimizers()[name], dtype, **settings)
+
+
+@pytest.mark.filterwarnings("ignore:SophiaG has no")
+@pytest.mark.parametrize("name", sorted(exported_optimizers().keys() - NOT_ELEMENTWISE))
+def test_fused_operators_are_as_near_float64_as_the_rule_is(name, monkeypatch):
+    runs, shapes = [], [(30, 11), (100,), (200,)]
+    for dtype, size in ((torch.float64, 2**20), (torch.float32, 2**20), (torch.float32, 64)):
+        monkeypatch.setattr(sliced, "SLICE", size)
+        params = parameters(shapes, dtype)
+        optimizer = exported_optimizers()[name](params, lr=0.1, max_grad_norm=9)
+        optimizer.state[params[1]]["step"].fill_(9)  # so that its scalars are not the others'
+        for seed in range(4):
+            set_gradients(params, seed)
+            optimizer.step()
+        runs.append(torch.cat([param.detach().flatten() for param in params]))
+    assert runner_names(optimizer) == {"SlicedRunner"}
+    exact, as_written, in_slices = runs
+    assert relative_error(in_slices, exact) <= 1.5 * relative_error(as_written, exact)
 
 
 def test_a_buffer_outlives_its_views(monkeypatch):

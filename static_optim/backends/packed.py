@@ -136,8 +136,8 @@ class PackedRunner(Runner):
     def _in_order(self, tensors: list[Tensor]) -> list[Tensor]:
         if self.pack.is_contiguous:
             return tensors
-        orders = self.pack.orders
-        return [x.permute(order) if (order := orders[i]) else x for i, x in enumerate(tensors)]
+        orders: Any = self.pack.orders
+        return [x.permute(orders[i]) if orders[i] else x for i, x in enumerate(tensors)]
 
     def _view(self, name: str, rows: dict[str, Tensor]) -> Tensor:
         """Rows as they are, if the program serves any shape, or else a stack of tensors."""

@@ -85,10 +85,6 @@ class PackedPlan(Plan):
                 buffer.zero_()
         clear_gradients(self._unpacked, set_to_none)
 
-    def prepare_to_run(self, jobs: set[str]) -> None:
-        super().prepare_to_run(jobs)
-        torch_private.increment_versions(self.packed)  # the graph writes only to their buffers
-
 
 def _are_touched(token: str) -> bool:
     """Dynamo need not look at what lies in a pack, unless the traced code may have replaced it."""

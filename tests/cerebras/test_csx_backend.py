@@ -6,7 +6,6 @@ import cerebras.pytorch as cstorch
 import pytest
 import torch
 from cerebras.pytorch.optim import lr_scheduler, weight_decay_scheduler
-from tests.curves import CURVES
 from torch import nn
 
 import static_optim
@@ -34,6 +33,7 @@ from tests.cerebras.support import (
     values,
     workload_for,
 )
+from tests.curves import CURVES
 from tests.rules.examples import CautiousHadronForMatrices, EveryPrimitive, RowNormalisedMuon
 
 FORWARD_AND_BACKWARD_PRODUCTS = 5  # of two layers, the first of which needs no input gradient

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from static_optim.backends import sliced
+from static_optim.backends.packed import program_for_a_pack
 from static_optim.program.graph import Kind
 from static_optim.program.tracing import trace
 from static_optim_backends.cuda.operators import OPERATORS
@@ -14,21 +15,23 @@ RUNNERS = {
     "plain": "PlainRunner",
     "lists": "ListRunner",
     "slices": "SlicedRunner",
+    "packs": "PackedRunner",
     "triton": "FusedRunner",
 }
 
 
 def states_after_a_step(rule, path):
-    device = "cpu" if path in ("lists", "slices") else DEVICE
+    device = "cpu" if path in ("lists", "slices", "packs") else DEVICE
     params = [torch.nn.Parameter(weight.to(device, copy=True)) for weight, _ in rule.examples]
     for param, (_, grad) in zip(params, rule.examples, strict=True):
         param.grad = grad.to(device)
     backend = path if path in ("plain", "triton") else "auto"
-    optimizer = rule.algorithm(params, lr=RATE, backend=backend)
+    optimizer = rule.algorithm(params, lr=RATE, backend=backend, packed=path == "packs")
     if path == "compiled":
         compile_counted(optimizer.step, "eager")[0]()
     else:
-        assert runner_names(optimizer) == {RUNNERS[path]}, optimizer.paths()
+        stacks = path != "packs" or program_for_a_pack(optimizer._gather()[0].slots[0])
+        assert runner_names(optimizer) == {RUNNERS[path if stacks else "lists"]}, optimizer.paths()
         optimizer.step()
     return [optimizer.state[param] for param in params]
 
@@ -37,7 +40,7 @@ def states_after_a_step(rule, path):
 @pytest.mark.parametrize(
     ("path", "index"),
     [
-        *((path, index) for path in ("lists", "triton") for index in range(COUNT)),
+        *((path, index) for path in ("lists", "packs", "triton") for index in range(COUNT)),
         *(("slices", index) for index in range(0, COUNT, 2)),  # the pointwise ones
         *(("compiled", index) for index in range(4)),  # which runs the code of the lists
     ],

@@ -107,3 +107,15 @@ def test_the_trainer_can_build_any_optimizer(name, dataset):
     trainer.train()
     assert trainer.optimizer.optimizer.global_step == 2
     assert not torch.equal(model.lm_head.weight, tiny_gpt2().lm_head.weight)
+
+
+def test_a_packed_model_is_saved_and_loaded(tmp_path):
+    model = tiny_gpt2()
+    optimizer = Hybrid(model, packed=True)
+    tokens = torch.randint(24, (4, 8))
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        type(model).from_pretrained(tmp_path).state_dict(), model.state_dict()
+    )

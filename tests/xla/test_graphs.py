@@ -17,7 +17,9 @@ from tests.xla.common import compiles
 
 def matrices(count, width=5, device="xla"):
     generator = torch.Generator().manual_seed(0)
-    params = [nn.Parameter(torch.randn(3, width, generator=generator).to(device)) for _ in range(count)]
+    params = [
+        nn.Parameter(torch.randn(3, width, generator=generator).to(device)) for _ in range(count)
+    ]
     for param in params:
         param.grad = torch.randn(3, width, generator=generator).to(device)
     return params

@@ -17,7 +17,7 @@ from static_optim.backends.plain import part_of
 from static_optim.program.graph import Kind, Node, Program, aten
 from static_optim.program.memory import same_order
 from static_optim.program.schedule import Progress, Runner
-from static_optim.program.slots import AttachedGradients, Control, Gradients, Slot
+from static_optim.program.slots import AttachedGradients, Control, FixedGradients, Gradients, Slot
 from static_optim.rules.state import PARAM
 from static_optim_backends.cuda import device_functions, snapshot, sums
 from static_optim_backends.cuda.codegen import (
@@ -63,11 +63,12 @@ class FusedRunner(Runner):
         self._params = [part_of(slot, PARAM) for slot in slots]
         self.device = self._params[0].device
         self._any_empty = any(param.numel() == 0 for param in self._params)
-        self._settings = list(dict.fromkeys(slot.settings for slot in slots))
+        self.settings = list(dict.fromkeys(slot.settings for slot in slots))
         self._reads_count = any(n.op.kind == "steps_taken" for n in program.of_kind(Kind.SOURCE))
         self.uses_stacks = bool(program.of_kind(Kind.BATCHED, Kind.OTHER, Kind.MEETING))
         self._strides = strides_of(slots[0], program)
         self._tables: Tables | None = None
+        self._fixed: tuple[FixedGradients, array[int]] | None = None
         self._subset: tuple[list[int], FusedRunner] | None = None
         self._usual = generate(program, self._params[0].dtype, self._strides)
         launches = [launch for _, own in self._usual.stages for launch in own]
@@ -88,7 +89,7 @@ class FusedRunner(Runner):
             written = [self._params[index] for index in present]
             kernels = generate(self.program, dtype, self._strides)
         grads = self._addresses(tensors)
-        for settings in self._settings:
+        for settings in self.settings:
             settings.collect_tensors()
         capturing = is_capturing(self.device)
         tables = self._tables_for(kernels, capturing)
@@ -103,6 +104,10 @@ class FusedRunner(Runner):
         return self.slots, _Run(self, kernels, tables, arguments, written, (held, tensors))
 
     def _addresses(self, tensors: Sequence[Tensor | None]) -> "array[int]":
+        if isinstance(tensors, FixedGradients):
+            if self._fixed is None or self._fixed[0] is not tensors:
+                self._fixed = tensors, self._addresses(list(tensors))
+            return self._fixed[1]
         if isinstance(tensors, AttachedGradients):
             addresses = snapshot.gradient_addresses(tensors.params)
         else:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from static_optim.program.graph import Kind
+from static_optim.program.packs import GRAD
 from static_optim.program.schedule import Runner, Schedule
-from static_optim.program.slots import Control, Gradients
+from static_optim.program.slots import Control, FixedGradients, Gradients
 from static_optim.rules.eigenbasis import exact_eigenbasis
 from static_optim_backends.cuda.fused import FusedRunner, mark_written
 from static_optim_backends.cuda.launch import is_capturing, on_device
@@ -35,8 +36,14 @@ def schedules_for(runners: list[Any], indices: list[Any], is_periodic: bool) -> 
     staged = [r for r in runners if isinstance(r, FusedRunner) and not r.program.any_shape]
     elements = sum(slot.param.numel() for runner in staged for slot in runner.slots)
     pays = not is_periodic and elements <= MOST_ELEMENTS and len(staged) >= FEWEST_BUCKETS
-    replays = pays and all(_can_record(runner, staged[0].device) for runner in runners)
+    # A packed step is short enough on the host for its few launches to show.
+    pays |= bool(runners) and not (staged or is_periodic) and all(map(_is_packed, runners))
+    replays = pays and all(_can_record(each, runners[0].slots[0].param.device) for each in runners)
     return [Replay(runners, indices) if replays else whole]
+
+
+def _is_packed(runner: Runner) -> bool:
+    return (pack := runner.slots[0].pack) is not None and GRAD in pack.buffers
 
 
 def _can_record(runner: Runner, device: torch.device) -> bool:
@@ -59,6 +66,9 @@ class Replay(Schedule):
         self.device = runners[0].device
         self.graph: torch.cuda.CUDAGraph | None = None
         self._recorded: Any = None
+        self._settings = [each for runner in runners for each in runner.settings]
+        self._runs: list[Any] = []
+        self._fixed: Any = None  # the gradients, if the last replay's arguments stay as they are
         self._multiplier = torch.ones((), device=self.device)
         self._skip = torch.zeros((), dtype=torch.bool, device=self.device)
 
@@ -66,6 +76,13 @@ class Replay(Schedule):
         if is_capturing(self.device):
             super().run(gradients, control)
             return
+        is_plain = control.multiplier is None and control.skip is None
+        if is_plain and gradients.tensors is self._fixed:
+            for settings in self._settings:
+                settings.collect_tensors()
+            self._replay()
+            return
+        self._fixed = None
         progress = self.begin(
             gradients,
             control._replace(
@@ -81,11 +98,19 @@ class Replay(Schedule):
             self.graph, self._recorded = None, outline
             self.finish(progress)
             return
-        runs = [each[1] for each in progress if each]
+        self._runs = [each[1] for each in progress if each]
         with on_device(self.device):
             self.graph = self.graph or self._record(progress)
-            self.graph.replay()
-        for run in runs:
+        self._replay()
+        if is_plain and isinstance(gradients.tensors, FixedGradients):
+            self._fixed = gradients.tensors
+        else:
+            self._runs = []  # they hold the gradients
+
+    def _replay(self) -> None:
+        assert self.graph is not None
+        self.graph.replay()
+        for run in self._runs:
             mark_written(run)
 
     def _record(self, progress: list[Any]) -> torch.cuda.CUDAGraph:
