@@ -52,8 +52,13 @@ def host(args: argparse.Namespace) -> None:
         reference = tracer("syncfree", count)
         for name in args.algorithms:
             step = tracer(name, count)
-            # In turn, so that both meet the same load on the machine.
-            rounds = [(step(), reference()) for _ in range(2 + args.rounds)][2:]
+            # In turn, so that both meet the same load on the machine. The first step of a turn
+            # would pay for freeing the other's graph.
+            turns = [
+                [[each() for _ in range(3)][1:] for each in (step, reference)]
+                for _ in range(args.rounds)
+            ]
+            rounds = [pair for turn in turns for pair in zip(*turn, strict=True)]
             ours, theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
             print(
                 f"{name}, {count} tensors: {ours:.1f} ms, {ours / theirs:.2f} of syncfree AdamW's",
@@ -87,7 +92,7 @@ def main() -> None:
     parser.add_argument("command", choices=commands)
     parser.add_argument("--algorithms", nargs="+", default=["AdamW", "Lamb"])
     parser.add_argument("--tensors", nargs="+", type=int, default=[20, 200, 1000])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     commands[args.command](args)

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import itertools
+import threading
 import types
 import warnings
 import weakref
@@ -20,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
+_moves = threading.local()
 _TAKES_LISTS = torch.__version__ >= "2.5"  # of increment_version
 
 _BASE: Any = importlib.import_module("torch.optim.optimizer")
@@ -127,9 +129,25 @@ def call_before_each_run(token: str, method: str) -> bool:
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
+    _moves.happened = False
     getattr(_owners[token], method)()
+    if _moves.happened:
+        _trace_again()
     install_guard(GlobalStateSource().make_guard(_guard_that_calls(token, method)))
     return True
+
+
+def note_move() -> None:
+    """A tensor has been moved or replaced, so what Dynamo has traced so far may be out of date."""
+    _moves.happened = True
+
+
+def _trace_again() -> None:
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    InstructionTranslator.current_tx().speculation_log.clear()
+    raise RestartAnalysis
 
 
 @functools.lru_cache(maxsize=64)  # Dynamo installs equal guards once

@@ -23,7 +23,6 @@ from static_optim.program.tracing import trace
 from static_optim.rules.precision import compute_dtype
 from static_optim.rules.state import PARAM
 
-_SCATTERED = 64  # by one operator: Inductor takes time by the square of this
 _REDUCTIONS = {SUM: "sum", AMAX: "amax", AMIN: "amin"}
 
 
@@ -67,6 +66,7 @@ class PackedRunner(Runner):
         self.device, self.dtype = first.param.device, first.param.dtype
         self.shapes = {name: node.shape for name, node in program.stored.items()}
         self.like_params, self.any_shape = (PARAM, GRAD, *first.elementwise), program.any_shape
+        self.follows: Slot | None = None  # one whose update should be launched first
         self.outputs = list(program.outputs)
         self.reads_weights = program.stored[PARAM] in program.nodes or PARAM in program.outputs
         self.segments = written(_PackWriter, program, tuple(self.outputs), self.device)
@@ -121,17 +121,12 @@ class PackedRunner(Runner):
         if params is None or value.shape != rows[name].shape or not self.pack.is_contiguous:
             target.copy_(value)
             value = rows[name]
-        if params is not None and is_dynamo_compiling():
-            tensors, value, starts = self._in_order(params), value.to(self.dtype), self.pack.starts
-            for first in range(0, len(tensors), _SCATTERED):
-                own = tensors[first : first + _SCATTERED]
-                torch.ops.static_optim.scatter(own, value, starts[first])
-        elif params is not None:
-            gathering.scatter(self._in_order(params), value, 0)
+        if params is not None:
+            gathering.scatter(self._in_order(params), value.to(self.dtype), self.pack.starts)
 
     def _gathered(self, tensors: list[Any], dtype: torch.dtype) -> Tensor:
-        gather = torch.ops.static_optim.gather if is_dynamo_compiling() else gathering.gather
-        return gather(self._in_order(tensors), self.pack.width, dtype)
+        after = None if self.follows is None else self.follows.param
+        return gathering.gather(self._in_order(tensors), self.pack.width, dtype, after)
 
     def _in_order(self, tensors: list[Tensor]) -> list[Tensor]:
         if self.pack.is_contiguous:

@@ -163,7 +163,7 @@ class HostClock(Clock):
             return
         torch_private.call_before_each_run(self._token, "_settle")
         if self.has_stepped:
-            raise RuntimeError("specialize=True allows one step in a compiled graph")
+            torch_private.call_while_tracing(self._token, "_refuse_another_step")
         self.has_stepped = True
 
     @contextmanager
@@ -173,6 +173,9 @@ class HostClock(Clock):
             yield
         finally:
             self._calls, self._captures_phase = calls, False
+
+    def _refuse_another_step(self) -> None:
+        raise RuntimeError("specialize=True allows one step in a compiled graph")
 
     def _note(self, period: int) -> None:
         if period not in self._periods:

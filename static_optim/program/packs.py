@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from static_optim import torch_private
 from static_optim.program.memory import is_dense, memory_order
 
 GRAD = "<grad>"
@@ -58,6 +59,7 @@ class Pack:
             self.buffers[name] = buffer = tensors[0].new_ones(shape)  # a rule may divide by padding
             for tensor, place in zip(tensors, places, strict=True):
                 tensor.data = buffer.as_strided(*place).copy_(tensor.detach())
+            torch_private.note_move()
 
     def finds(self, name: str, tensors: Sequence[Tensor], like_params: bool = True) -> bool:
         """Whether `tensors` lie as this pack would lay them. If so, it takes their buffer."""

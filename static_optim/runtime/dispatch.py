@@ -4,7 +4,7 @@ import enum
 import importlib.util
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -188,22 +188,33 @@ def _schedules(
 ) -> list[Any]:
     def runners_for(specialize: Any, slots: dict[int, Slot]) -> tuple[list[Runner], list[Any]]:
         runners, shares = [], []
-        for choice, indices in buckets:
+        for choice, members in buckets:
             program = choice.program and specialize(choice.program)
-            if program is None or program.nodes:
+            indices = [index for index in members if index in slots]
+            if indices and (program is None or program.nodes):
                 runners.append(choice.runner([slots[index] for index in indices], program))
                 shares.append(None if len(indices) == count else indices)
+        for earlier, later in pairwise(runners):
+            if isinstance(later, PackedRunner) and type(earlier) is ListRunner:
+                plain = [
+                    s
+                    for s in earlier.slots
+                    if is_ordinary(s.param) and s.param.device == later.device
+                ]
+                later.follows = min(plain, key=lambda slot: slot.size, default=None)
+            elif isinstance(later, PackedRunner) and isinstance(earlier, PackedRunner):
+                later.follows = earlier.follows
         return runners, shares
 
     def build(specialize: Callable[[Program], Program]) -> list[Any]:
-        if mode is not Mode.COMPILED and any(
-            slot.param.device.type == "xla" for slot in slots.values()
-        ):
+        if mode is not Mode.COMPILED and any(s.param.device.type == "xla" for s in slots.values()):
             records = (
                 mode is Mode.EAGER and backend != "plain" and all(map(_is_pure, slots.values()))
             )
+            meet = any(choice.program and choice.program.times for choice, _ in buckets)
             return [
-                _xla().Called(slots, lambda own: Schedule(*runners_for(specialize, own)), records)
+                _xla().Called(part, lambda own: Schedule(*runners_for(specialize, own)), records)
+                for part in _xla().in_calls(slots, records and not meet)
             ]
         if all(choice.runner in _OPERATOR_RUNNERS for choice, _ in buckets):
             return [Schedule(*runners_for(specialize, slots))]

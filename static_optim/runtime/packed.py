@@ -106,4 +106,5 @@ def _adopt(params: list[Tensor], views: list[Tensor]) -> int:
             torch._foreach_zero_(absent)
     for param, view in strays:
         param.grad = view
+        torch_private.note_move()
     return len(strays)

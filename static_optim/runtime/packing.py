@@ -17,7 +17,7 @@ from static_optim.runtime import dispatch
 
 # Unasked, only state is packed, and only where that spares work for each of many small tensors.
 FEWEST = 16
-SMALL_FOR_A_COMPILER = 2**20
+SMALL_FOR_A_COMPILER = 2**19
 IN_THE_CACHE = 2**18  # the elements of an eager pack on the CPU
 LARGEST = 2**30  # a compiler then indexes with 32 bits
 

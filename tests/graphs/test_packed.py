@@ -231,11 +231,14 @@ def test_compiled_code_sees_the_step_through_the_views(backend):
     params = parameters()
     optimizer = SGD(params, lr=1, momentum=0.5, packed=True)
 
+    buffer = optimizer.state[params[1]]["momentum_buffer"]
+
     def update():
         optimizer.step()
-        return params[1] * 1, optimizer.state[params[1]]["momentum_buffer"] * 1
+        with torch.no_grad():
+            return params[1] * 1, buffer * 1
 
-    step, expected = compile_counted(torch.no_grad()(update), backend)[0], params[1].detach() - 2
+    step, expected = compile_counted(update, backend)[0], params[1].detach() - 2
     params[1].grad.fill_(2)
     torch.testing.assert_close(step(), (expected, torch.full_like(expected, 2)))
 

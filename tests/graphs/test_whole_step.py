@@ -45,6 +45,8 @@ def test_one_graph_accumulates_and_trains_as_torch_does(set_to_none, zero_first,
         lambda x: iteration(model, optimizer, x, set_to_none, zero_first), "inductor"
     )
     for seed in range(4):
+        if zero_first:
+            model.zero_grad()  # which drops the views
         batches = random_tensors([(8, 6)] * 2, seed)
         with torch._dynamo.config.patch(trace_autograd_ops=True):
             step(batches)

@@ -97,30 +97,42 @@ void add_layout(const c10::TensorImpl& tensor, Numbers& numbers) {
   for (int64_t stride : tensor.strides()) numbers.push_back(stride);
 }
 
-uint64_t mixed(uint64_t hash, uint64_t number) {
-  hash = (hash ^ number) * 0x9e3779b97f4a7c15;
-  return hash ^ hash >> 29;
+constexpr uint64_t ODD = 0x9e3779b97f4a7c15;
+
+uint64_t scrambled(uint64_t number) {
+  number = (number ^ number >> 32) * ODD;
+  return number ^ number >> 29;
 }
 
 uint64_t place(const c10::TensorImpl& tensor) {
   auto storage = reinterpret_cast<uint64_t>(tensor.unsafe_storage().unsafeGetStorageImpl());
-  return mixed(mixed(0, storage), tensor.storage_offset());
+  return storage * ODD + tensor.storage_offset();
 }
 
 uint64_t place_and_layout(const c10::TensorImpl& tensor) {
-  uint64_t layout = static_cast<uint64_t>(tensor.dtype().toScalarType());
-  for (int64_t size : tensor.sizes()) layout = mixed(layout, size);
-  for (int64_t stride : tensor.strides()) layout = mixed(layout, stride);
-  return place(tensor) + layout;
+  uint64_t hash = place(tensor) * ODD + static_cast<uint64_t>(tensor.dtype().toScalarType());
+  c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) hash = (hash * ODD + sizes[dim]) * ODD + strides[dim];
+  return hash;
 }
 
+// `of` hashes a batch of tensors in passes, so that their cache misses overlap.
 template <typename Hasher>
 bool add_to_hash(uint64_t& hash, PyObject* list, Hasher of) {
   if (!PyList_Check(list)) return false;
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
-    PyObject* object = PyList_GET_ITEM(list, i);
-    if (!PyObject_TypeCheck(object, tensor_type)) return false;
-    hash = mixed(hash, reinterpret_cast<uint64_t>(object) + of(*implementation(object)));
+  PyTypeObject* known = tensor_type;
+  for (Py_ssize_t start = 0; start < PyList_GET_SIZE(list); start += BATCH) {
+    Py_ssize_t count = std::min(BATCH, PyList_GET_SIZE(list) - start);
+    PyObject** objects = PySequence_Fast_ITEMS(list) + start;
+    c10::TensorImpl* tensors[BATCH];
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (Py_TYPE(objects[i]) != known && !PyObject_TypeCheck(objects[i], tensor_type)) return false;
+      known = Py_TYPE(objects[i]);
+      tensors[i] = implementation(objects[i]);
+    }
+    of(tensors, count, [&](Py_ssize_t i, uint64_t own) {
+      hash = hash * ODD + scrambled(own + reinterpret_cast<uint64_t>(objects[i]));
+    });
   }
   return true;
 }
@@ -150,14 +162,25 @@ extern "C" uint64_t fingerprint(PyObject* groups, PyObject* state, PyObject* buf
   uint64_t hash = 1;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(groups); ++i) {
     PyObject* params = PyDict_GetItemString(PyList_GET_ITEM(groups, i), "params");
-    bool known = params && add_to_hash(hash, params, [](const c10::TensorImpl& param) {
-      const at::TensorBase& grad = gradient(param);
-      uint64_t own = mixed(place_and_layout(param), param.requires_grad());
-      return grad.defined() ? mixed(own, place_and_layout(*grad.unsafeGetTensorImpl())) : own;
+    bool known = params && add_to_hash(hash, params, [](auto* tensors, auto count, auto add) {
+      c10::TensorImpl* grads[BATCH];
+      for (Py_ssize_t i = 0; i < count; ++i) add(i, place_and_layout(*tensors[i]));
+      for (Py_ssize_t i = 0; i < count; ++i) {
+        grads[i] = tensors[i]->requires_grad() ? gradient(*tensors[i]).unsafeGetTensorImpl() : tensors[i];
+      }
+      for (Py_ssize_t i = 0; i < count; ++i) {
+        bool defined = grads[i] != c10::UndefinedTensorImpl::singleton();
+        add(i, defined ? place_and_layout(*grads[i]) : 0);
+      }
     });
     if (!known) return 0;
   }
-  return add_to_hash(hash, state, place) && add_to_hash(hash, buffers, address) ? hash : 0;
+  auto each = [](auto of) {
+    return [=](auto* tensors, auto count, auto add) {
+      for (Py_ssize_t i = 0; i < count; ++i) add(i, of(*tensors[i]));
+    };
+  };
+  return add_to_hash(hash, state, each(place)) && add_to_hash(hash, buffers, each(address)) ? hash : 0;
 } catch (const std::exception&) {
   return 0;
 }

@@ -3,7 +3,7 @@
 It is the only package of the backends that touches private names of torch_xla.
 """
 
-from static_optim_backends.xla.calls import Called
+from static_optim_backends.xla.calls import Called, in_calls
 from static_optim_backends.xla.precision import Float32Products
 from static_optim_backends.xla.sharding import (
     is_marked,
@@ -18,6 +18,7 @@ from static_optim_backends.xla.sharding import (
 __all__ = [
     "Called",
     "Float32Products",
+    "in_calls",
     "is_marked",
     "is_spmd",
     "replica_count",

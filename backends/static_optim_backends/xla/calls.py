@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import torch_xla
 from torch import Tensor
 from torch_xla.core import xla_builder
@@ -24,6 +25,12 @@ class _Computation(NamedTuple):
     lowered: Any
     arguments: list[int | Tensor]  # a position among the inputs, or a constant
     written: list[int]  # the inputs that its first results replace
+
+
+def in_calls(slots: Slots, are_independent: bool) -> list[Slots]:
+    """Smaller calls take less time between them, since their objects stay in the cache."""
+    pairs, size = list(slots.items()), 32 if are_independent else len(slots)
+    return [dict(pairs[first : first + size]) for first in range(0, len(pairs), size)]
 
 
 class Called:
@@ -48,12 +55,13 @@ class Called:
         if self._direct is not None:
             with Float32Products():
                 return method(self._direct, gradients, control)
-        inputs = self._inputs(gradients, control)
-        key = (
-            method,
-            *[None if grad is None else grad.dtype for grad in gradients.tensors],
-            *[None if x is None else x.dtype for x in (control.multiplier, control.skip)],
-        )
+        grads = [gradients.tensors[index] for index in self._slots]
+        inputs: list[Any] = [control.multiplier, control.skip, *grads]
+        key = method, *[None if tensor is None else tensor.dtype for tensor in inputs]
+        inputs += [control.clock.count, *[settings.whole() for settings in self._settings]]
+        for slot in self._slots.values():
+            inputs.append(slot.param)
+            inputs += slot.state.values()
         if key not in self._computations:
             self._computations[key] = self._lower(method, inputs, len(gradients.tensors))
         lowered, arguments, written = self._computations[key]
@@ -61,18 +69,10 @@ class Called:
             return []
         operands = [inputs[each] if isinstance(each, int) else each for each in arguments]
         results = _XLAC._xla_user_computation("xla::_op_static_optim", operands, lowered)
-        for index, result in zip(written, results, strict=False):
-            inputs[index].copy_(result)  # which lets XLA reuse the input's buffer
-        return results[len(written) :]
-
-    def _inputs(self, gradients: Gradients, control: Control) -> list[Any]:
-        inputs = [control.clock.count, control.multiplier, control.skip, *gradients.tensors]
-        for settings in self._settings:
-            inputs.append(settings.whole())
-        for slot in self._slots.values():
-            inputs.append(slot.param)
-            inputs += slot.state.values()
-        return inputs
+        if targets := [inputs[index] for index in written]:
+            torch._foreach_copy_(targets, results[: len(targets)])  # lets XLA reuse their buffers
+            torch_private.increment_versions(targets)
+        return results[len(targets) :]
 
     def _lower(self, method: Any, inputs: list[Any], gradients: int) -> _Computation:
         given = {
@@ -81,7 +81,9 @@ class Called:
         copies = [given[i].clone() if i in given else x for i, x in enumerate(inputs)]
         versions = {index: torch_private.version(copies[index]) for index in given}
 
-        (count, multiplier, skip), rest = copies[:3], iter(copies[3 + gradients :])
+        multiplier, skip, *others = copies
+        rest = iter(others)
+        grads, count = {index: next(rest) for index in self._slots}, next(rest)
         settings = {each: _with_vector(each, next(rest)) for each in self._settings}
         slots = {
             index: replace(
@@ -94,7 +96,11 @@ class Called:
         }
         control = Control(Clock(count), multiplier, skip, None)
         with Float32Products():
-            returned = method(self._build(slots), Gradients(copies[3 : 3 + gradients]), control)
+            returned = method(
+                self._build(slots),
+                Gradients([grads.get(index) for index in range(gradients)]),
+                control,
+            )
 
         written = [i for i in given if torch_private.version(copies[i]) != versions[i]]
         if not (results := [copies[index] for index in written] + (returned or [])):
