@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from static_optim.backends.dtensor.layout import is_dtensor, local
 from static_optim.backends.plain import active
-from static_optim.backends.writing import Writer, batched, column, in_memory, written
+from static_optim.backends.writing import Writer, batched, column, in_memory, in_one_buffer, written
 from static_optim.program.clock import select
-from static_optim.program.graph import Kind, Node, Program, Source, aten
+from static_optim.program.graph import Kind, Node, Program, aten
 from static_optim.program.respelling import AMAX, AMIN, SUM
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.slots import Control, Gradients, Slot
@@ -118,7 +118,6 @@ class _ListWriter(Writer):
     def __init__(self, program: Program, given: list[Node], device: torch.device) -> None:
         super().__init__(program, given, device)
         self._spread: dict[Node, fx.Node] = {}
-        self._for_elements = {x for n in program.nodes if not n.per_tensor for x in n.operands}
 
     def scaled(self, grad: fx.Node, multiplier: fx.Node) -> fx.Node:
         return self.call(_scaled, grad, multiplier)
@@ -148,27 +147,19 @@ class _ListWriter(Writer):
         if not (self.vectorised and node.kind is Kind.POINTWISE and isinstance(node.args[0], Node)):
             return None
         uniform = node.dtype == self.dtype and all(
-            self._narrows(each) or (each.dtype, each.shape) == (node.dtype, node.shape)
+            self.narrows(each) or (each.dtype, each.shape) == (node.dtype, node.shape)
             for each in node.operands
         )
         name = node.op.overloadpacket.__name__
         return _FOREACH.get(name) if uniform and not node.kwargs else None
 
-    def _narrows(self, node: Node) -> bool:
-        """Whether it is a 0-d float, which torch would take in the dtype of the elements."""
-        return self.is_vector(node) and node.shape == () and node.dtype.is_floating_point
-
     def as_list(self, node: Node) -> fx.Node:
         if not self.is_vector(node):
             return self.values[node]
         if node not in self._spread:
-            narrows = self._narrows(node) and self.program.stored[PARAM].shape != ()
-            together = [
-                each
-                for each in self.values
-                if each is node or (narrows and self._narrows(each) and each in self._for_elements)
-                if each not in self._spread and each.op != Source("multiplier")
-            ]
+            narrows = self.narrows(node) and self.program.stored[PARAM].shape != ()
+            ready = self.scalars_for_elements(node) if narrows else [node]
+            together = [each for each in ready if each not in self._spread]
             vectors = [self.values[each] for each in together]
             dtype = self.dtype if narrows else node.dtype
             lists = self.call(_spread, vectors, self.outline, dtype, node.shape)
@@ -253,8 +244,9 @@ def _joined(scalars: list[Tensor]) -> Tensor:
 
 def _spread(vectors: list[Tensor], count: int, dtype: torch.dtype, shape: Any) -> list[Any]:
     """For each vector, a tensor for each slot. Joined, they take one launch between them."""
-    joined = in_memory(torch.cat([vector.to(dtype) for vector in vectors]))
-    parts = (joined.reshape(-1, *shape) if len(shape) else joined).split([len(v) for v in vectors])
+    parts = [
+        part.reshape(-1, *shape) if len(shape) else part for part in in_one_buffer(vectors, dtype)
+    ]
     return [[part[0]] * count if part.shape[0] == 1 else list(part.unbind()) for part in parts]
 
 

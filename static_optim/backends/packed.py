@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
 from static_optim.backends import gathering
-from static_optim.backends.writing import Writer, batched, column, in_memory, written
+from static_optim.backends.writing import Writer, batched, column, in_one_buffer, written
 from static_optim.program.clock import select
 from static_optim.program.graph import Kind, Node, Program, Unsupported, aten
 from static_optim.program.packs import GRAD, Pack
@@ -66,7 +66,7 @@ class PackedRunner(Runner):
         self.device, self.dtype = first.param.device, first.param.dtype
         self.shapes = {name: node.shape for name, node in program.stored.items()}
         self.like_params, self.any_shape = (PARAM, GRAD, *first.elementwise), program.any_shape
-        self.follows: Slot | None = None  # one whose update should be launched first
+        self.params = [slot.param for slot in slots]
         self.outputs = list(program.outputs)
         self.reads_weights = program.stored[PARAM] in program.nodes or PARAM in program.outputs
         self.segments = written(_PackWriter, program, tuple(self.outputs), self.device)
@@ -76,7 +76,7 @@ class PackedRunner(Runner):
         if GRAD in rows and (gradients.regular or not is_dynamo_compiling()):
             return self.slots, (rows, None, None, control, [])
         slots, grads, places = self.slots, list(gradients.tensors), None
-        params = [slot.param for slot in slots]
+        params = self.params
         if len([grad for grad in grads if grad is None]) > 0:
             places = [place for place, grad in enumerate(grads) if grad is not None]
             slots = [slots[place] for place in places]
@@ -110,7 +110,7 @@ class PackedRunner(Runner):
         for position, name in enumerate(self.outputs):
             self._write(name, results[position], rows, idle, params if name == PARAM else None)
         if params is None and PARAM in self.outputs and not is_dynamo_compiling():
-            torch_private.increment_versions([slot.param for slot in slots])
+            torch_private.increment_versions(self.params)
         return progress, []
 
     def _write(self, name: str, value: Tensor, rows: Any, idle: Any, params: Any) -> None:
@@ -122,11 +122,10 @@ class PackedRunner(Runner):
             target.copy_(value)
             value = rows[name]
         if params is not None:
-            gathering.scatter(self._in_order(params), value.to(self.dtype), self.pack.starts)
+            gathering.scatter(self._in_order(params), value.to(self.dtype), self.pack)
 
     def _gathered(self, tensors: list[Any], dtype: torch.dtype) -> Tensor:
-        after = None if self.follows is None else self.follows.param
-        return gathering.gather(self._in_order(tensors), self.pack.width, dtype, after)
+        return gathering.gather(self._in_order(tensors), self.pack, dtype)
 
     def _in_order(self, tensors: list[Tensor]) -> list[Tensor]:
         if self.pack.is_contiguous:
@@ -167,6 +166,10 @@ class PackedRunner(Runner):
 
 class _PackWriter(Writer):
     """The elements are rows or a stack, and the outline is the pack."""
+
+    def __init__(self, program: Program, given: list[Node], device: torch.device) -> None:
+        super().__init__(program, given, device)
+        self._in_memory: dict[tuple[Node, torch.dtype], fx.Node] = {}
 
     def scaled(self, grad: fx.Node, multiplier: fx.Node) -> fx.Node:
         return self.call(_scaled, grad, multiplier)
@@ -218,11 +221,24 @@ class _PackWriter(Writer):
 
     def _broadcast(self, node: Node, rank: int, dtype: torch.dtype) -> fx.Node:
         if node.per_tensor:
-            return self.call(_spread, self.outline, self.values[node], rank + 1, dtype)
+            return self.call(_for_rows, self.outline, self._stored(node, dtype), rank + 1)
         if self.program.any_shape or (len(node.shape), node.dtype) == (rank, dtype):
             return self.values[node]
         shape = (1,) * (rank - len(node.shape)) + node.shape
         return self.call(_shaped, self.values[node], shape, dtype)
+
+    def _stored(self, node: Node, dtype: torch.dtype) -> fx.Node:
+        """A scalar in memory. Those that are ready go there together, in one launch."""
+        if (node, dtype) not in self._in_memory:
+            ready = [
+                x for x in self.scalars_for_elements(node) if (x, dtype) not in self._in_memory
+            ]
+            together = [x for x in ready if x is node or dtype == self.dtype]
+            vectors = self.call(in_one_buffer, [self.values[x] for x in together], dtype)
+            self._in_memory |= {
+                (x, dtype): self.call(getitem, vectors, i) for i, x in enumerate(together)
+            }
+        return self._in_memory[node, dtype]
 
     def stacked(self, node: Node, rank: int | None = None) -> fx.Node:
         if not node.per_tensor:
@@ -245,10 +261,6 @@ class _PackWriter(Writer):
 def _for_rows(pack: Pack, vector: Tensor, ndim: int) -> Tensor:
     by_row = vector if pack.owners is None or vector.shape[0] == 1 else vector[pack.owners]
     return by_row.reshape(-1, *[1] * (ndim - 1))
-
-
-def _spread(pack: Pack, vector: Tensor, ndim: int, dtype: torch.dtype) -> Tensor:
-    return _for_rows(pack, in_memory(vector.to(dtype)), ndim)
 
 
 def _reduced_rows(pack: Pack, rows: Tensor, name: str) -> Tensor:

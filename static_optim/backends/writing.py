@@ -1,7 +1,7 @@
 """A program as Python functions of torch's operators, which eager code and Dynamo both run."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import getitem
 from typing import Any
 
@@ -25,6 +25,7 @@ class Writer:
     def __init__(self, program: Program, given: list[Node], device: torch.device) -> None:
         self.program, self.device = program, device
         self.dtype = compute_dtype(program.stored[PARAM].dtype)
+        self._for_elements = {x for n in program.nodes if not n.per_tensor for x in n.operands}
         self.graph = fx.Graph()
         self.outline = self.graph.placeholder("outline")
         self.values = {node: self.graph.placeholder(f"given{i}") for i, node in enumerate(given)}
@@ -69,6 +70,19 @@ class Writer:
 
     def is_vector(self, node: Node) -> bool:
         return self.vectorised and node.per_tensor
+
+    def narrows(self, node: Node) -> bool:
+        """Whether it is a 0-d float, which torch would take in the dtype of the elements."""
+        return self.is_vector(node) and node.shape == () and node.dtype.is_floating_point
+
+    def scalars_for_elements(self, node: Node) -> list[Node]:
+        """`node`, and the other floats that are computed by now and that elements will need."""
+        return [
+            each
+            for each in self.values
+            if each is node or (self.narrows(each) and each in self._for_elements)
+            if each.op != Source("multiplier")
+        ]
 
     def compute(self, nodes: list[Node]) -> None:
         branches = self._branches(nodes) if self.vectorised else {}
@@ -172,6 +186,11 @@ def batched(function: Any, args: Any, narrow_dtypes: Any, dtype: torch.dtype) ->
     if narrow_dtypes is None:
         return function(*args)
     return function(args[0].to(narrow_dtypes[0], copy=True), *args[1:]).to(dtype)
+
+
+def in_one_buffer(vectors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    joined = in_memory(torch.cat([vector.to(dtype) for vector in vectors]))
+    return joined.split([vector.shape[0] for vector in vectors])
 
 
 def in_memory(vector: Tensor) -> Tensor:

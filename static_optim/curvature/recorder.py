@@ -6,6 +6,7 @@ calls, and not for recomputed or abandoned forward passes. Nothing has a side ef
 what lets Dynamo trace it.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -95,6 +96,7 @@ class Recorder:
     def zeros(self) -> list[Tensor]:
         return [torch.zeros(shape, dtype=self.dtype, device=self.device) for shape in self.shapes]
 
+    @functools.cached_property
     def stand_ins(self) -> dict[str, Tensor]:
         """What a slot holds between steps, on a device that must carry nothing but state."""
         empty = [torch.empty(shape, dtype=self.dtype, device="meta") for shape in self.shapes]

@@ -36,7 +36,7 @@ class Statistics:
         if recorder is None or not recorder.fits(factors):
             recorder = self.recorders[layer] = Recorder(factors, clock, product)
         recorder.period = slot.settings.constants["TCov"]
-        slot.state.update(recorder.stand_ins() if recorder.transient else recorder.sums()._asdict())
+        slot.state.update(recorder.stand_ins if recorder.transient else recorder.sums()._asdict())
 
     def connect(self, token: str) -> None:
         layers = self.layers()
@@ -105,7 +105,7 @@ def clear(fed: list[tuple[Slot, Recorder]], clock: Clock) -> None:
     idle = [period for period in _periods(fed) if clock.due(period) is False]
     for slot, recorder in fed:
         if recorder.transient:
-            slot.state.update(recorder.stand_ins())
+            slot.state.update(recorder.stand_ins)
         if recorder.transient or recorder.period not in idle:
             recorder.clear()
 

@@ -35,6 +35,7 @@ class Pack:
             memory_order(p) if is_dense(p) and not p.is_contiguous() else None for p in params
         ]
         self.is_contiguous = not any(self.orders)
+        self.are_vectors = all(param.ndim == 1 for param in params)
         self.buffers: dict[str, Tensor] = {}
         self.has_state = False
         self.numels, self.lengths = (torch.tensor(x, device=device) for x in (numels, lengths))

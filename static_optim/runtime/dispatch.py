@@ -4,7 +4,7 @@ import enum
 import importlib.util
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -194,16 +194,6 @@ def _schedules(
             if indices and (program is None or program.nodes):
                 runners.append(choice.runner([slots[index] for index in indices], program))
                 shares.append(None if len(indices) == count else indices)
-        for earlier, later in pairwise(runners):
-            if isinstance(later, PackedRunner) and type(earlier) is ListRunner:
-                plain = [
-                    s
-                    for s in earlier.slots
-                    if is_ordinary(s.param) and s.param.device == later.device
-                ]
-                later.follows = min(plain, key=lambda slot: slot.size, default=None)
-            elif isinstance(later, PackedRunner) and isinstance(earlier, PackedRunner):
-                later.follows = earlier.follows
         return runners, shares
 
     def build(specialize: Callable[[Program], Program]) -> list[Any]:

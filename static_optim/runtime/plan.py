@@ -111,7 +111,7 @@ class Plan:
     def traced_gradients(self, token: str) -> Gradients:
         """The same for Dynamo. The tests have run before its guards."""
         assert self.signature  # read so that it is guarded
-        tensors = [slot.param.grad for slot in self.slots]
+        tensors = [param.grad for param in self.params]
         if not any([grad.is_sparse for grad in tensors if grad is not None]):  # noqa: C419
             return Gradients(tensors, False)
         return self._dense(tensors)  # the traced code has made a sparse one

@@ -48,7 +48,7 @@ def backend_of(path):
 @pytest.mark.parametrize("name", exported_optimizers())
 def test_every_optimizer_trains_as_it_does_unpacked(name):
     runs = []
-    for options in (dict(backend="plain"), dict(packed=True)):
+    for options in (dict(packed=False), dict(packed=True)):
         torch.manual_seed(0)
         layers = [nn.Linear(*sizes, bias=False) for sizes in [(5, 5), (5, 5), (5, 7), (7, 3)]]
         model = nn.Sequential(*layers).to(DEVICE)
@@ -60,7 +60,7 @@ def test_every_optimizer_trains_as_it_does_unpacked(name):
             optimizer.zero_grad()
         runs.append(list(model.parameters()))
     assert len(storages(model.parameters())) < len(layers)
-    torch.testing.assert_close(*runs, rtol=0, atol=1e-5 if DEVICE == "cpu" else 3e-3)
+    torch.testing.assert_close(*runs, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("packed", [False, True])
