@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,12 @@ PRECISIONS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32": (torch.float32, {}),
     "bfloat16": (torch.bfloat16, dict(state_dtype=torch.bfloat16, compensate=False)),
     "compensated": (torch.bfloat16, dict(state_dtype=torch.bfloat16)),
+    "int8": (torch.bfloat16, dict(state_dtype=torch.int8)),
+}
+EIGHT_BIT_ADAMW = {
+    "flashoptim": "flashoptim:FlashAdamW",
+    "torchao": "torchao.optim:AdamW8bit",
+    "bitsandbytes": "bitsandbytes.optim:AdamW8bit",
 }
 
 
@@ -39,6 +46,13 @@ class Algorithm:
         """Those that are installed. A name that ends in "compiled" costs a minute or more."""
         peers: dict[str, Factory] = {}
         settings = dict(lr=1e-3) | {k: v for k, v in self.settings.items() if k != "bs"}
+        if precision == "int8":
+            installed = filter(
+                importlib.util.find_spec, EIGHT_BIT_ADAMW if self.name == "AdamW" else ()
+            )
+            return {
+                name: partial(imported, EIGHT_BIT_ADAMW[name], **settings) for name in installed
+            }
         if precision != "compensated" and (stock := getattr(torch.optim, self.name, None)):
             flags = [f for f in ("fused", "foreach") if f in inspect.signature(stock).parameters]
             peers = {f"torch {f}": partial(stock, **settings, **{f: True}) for f in flags}
@@ -64,6 +78,10 @@ class Algorithm:
             else:
                 peers[package] = make
         return peers
+
+
+def imported(path: str, params: list, **settings: Any) -> torch.optim.Optimizer:
+    return pkgutil.resolve_name(path)(params, **settings)
 
 
 def compiled(stock: type, params: list, lr: float, **settings: Any) -> torch.optim.Optimizer:

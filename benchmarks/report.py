@@ -22,9 +22,7 @@ def describe(cell: Cell, bandwidth: float) -> str:
         floor = 1e3 * cell["bytes"] / bandwidth
         line += "  {:.2f} / {:.2f} x floor".format(*(ours[mode] / floor for mode in MODES))
     line += f"  error {cell['error']:.0e}  scratch {cell['scratch']:.2%}"
-    if peer := best_peer(cell, "kept"):
-        line += "  {} {:.2f}".format(*peer)
-    return line
+    return line + "".join(f"  {name} {peer['kept']:.2f}" for name, peer in cell["peers"].items())
 
 
 def summary(results: dict[str, Any]) -> str:

@@ -87,6 +87,8 @@ def measure(key: str, workload: str, precision: str, args: argparse.Namespace) -
     cell |= check(algorithm, precision, shapes)
     if algorithm.passes and precision == "float32":
         cell["bytes"] = algorithm.passes * dtype.itemsize * sum(map(math.prod, shapes))
+    if (key, precision) == ("AdamW", "int8"):
+        cell["bytes"] = 12.25 * sum(map(math.prod, shapes))
     params = parameters_with_gradients(shapes, dtype)
     cell |= dict(ours=time_steps(algorithm.ours(precision), params), peers={}, failed={})
     for name, factory in algorithm.peers(precision).items():

@@ -30,13 +30,20 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, context: int = 64, width: int = 96, depth: int = 2, heads: int = 4) -> None:
+    def __init__(
+        self,
+        context: int = 64,
+        width: int = 96,
+        depth: int = 2,
+        heads: int = 4,
+        vocabulary: int = VOCABULARY,
+    ) -> None:
         super().__init__()
-        self.token_embedding = nn.Embedding(VOCABULARY, width)
+        self.token_embedding = nn.Embedding(vocabulary, width)
         self.position_embedding = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.head = nn.Linear(width, vocabulary, bias=False)
         for embedding in (self.token_embedding, self.position_embedding):
             nn.init.normal_(embedding.weight, std=0.1)
 

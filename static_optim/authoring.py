@@ -33,15 +33,17 @@ from static_optim.rules.ranges import (
     Range,
     check_count,
 )
-from static_optim.rules.state import State
+from static_optim.rules.state import MOMENT, SECOND_MOMENT, State
 from static_optim.runtime.optimizer import Optimizer
 
 __all__ = [
     "DECAY_RATE",
     "FINITE",
     "FRACTION",
+    "MOMENT",
     "NON_NEGATIVE",
     "POSITIVE",
+    "SECOND_MOMENT",
     "Direction",
     "Group",
     "Hyperparameters",

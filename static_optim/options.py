@@ -35,7 +35,8 @@ class Configuration:
         maximize: Ascend the gradient. A group may override it.
         max_grad_norm: Scale the gradients down, as a whole, to at most this L2 norm.
         skip_nonfinite: Change nothing in a step whose gradient norm is infinite or NaN.
-        state_dtype: `torch.bfloat16` halves the state that has a parameter's shape.
+        state_dtype: `torch.bfloat16` halves the state that has a parameter's shape, and
+            `torch.int8` stores it in blocks of 8-bit codes.
         compensate: Keep the part of each update that a half-precision weight rounds away.
         backend: `"triton"` requires the fused kernels and `"plain"` forbids them.
         packed: Make weights, gradients and state views of a few buffers, so that no cost follows
@@ -64,10 +65,10 @@ class Configuration:
 
     def __post_init__(self) -> None:
         checked("max_grad_norm", self.max_grad_norm, Range(0, exclude_low=True, optional=True))
-        if self.state_dtype not in (None, torch.float32, torch.bfloat16):
+        if self.state_dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
             raise ValueError(
-                "state_dtype must be None, torch.float32 or torch.bfloat16 (second moments "
-                f"underflow in float16), got {self.state_dtype!r}"
+                "state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8 (second "
+                f"moments underflow in float16), got {self.state_dtype!r}"
             )
         if self.backend not in get_args(Backend):
             raise ValueError(f"backend must be one of {get_args(Backend)}, got {self.backend!r}")

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -18,6 +19,7 @@ collect_ignore = [
 
 
 def pytest_sessionstart():
+    gc.set_threshold(100_000)  # Dynamo makes objects by the million, beside a heap that stays
     snapshot.library().result()  # or which steps it serves would depend on the compiler's speed
 
 

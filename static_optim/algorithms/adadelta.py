@@ -33,7 +33,7 @@ class Adadelta(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"square_avg": State(), "acc_delta": State()}
+        return {"square_avg": SECOND_MOMENT, "acc_delta": SECOND_MOMENT}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

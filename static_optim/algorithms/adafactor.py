@@ -53,7 +53,7 @@ class Adafactor(Optimizer):
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         if param.ndim < 2:
-            return {"variance": State()}
+            return {"variance": SECOND_MOMENT}
         *stack, rows, columns = param.shape
         return {
             "row_var": State(shape=(*stack, rows, 1)),

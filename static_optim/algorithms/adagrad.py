@@ -30,7 +30,7 @@ class Adagrad(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"sum": State(group["initial_accumulator_value"])}
+        return {"sum": State(group["initial_accumulator_value"], holds="second moment")}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

@@ -60,8 +60,8 @@ class Adam(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        peak = {"max_exp_avg_sq": State()} if group["amsgrad"] else {}
-        return {"exp_avg": State(), "exp_avg_sq": State(), **peak}
+        peak = {"max_exp_avg_sq": SECOND_MOMENT} if group["amsgrad"] else {}
+        return {"exp_avg": MOMENT, "exp_avg_sq": SECOND_MOMENT, **peak}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

@@ -30,7 +30,7 @@ class Adamax(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"exp_avg": State(), "exp_inf": State()}
+        return {"exp_avg": MOMENT, "exp_inf": State(holds="magnitude")}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

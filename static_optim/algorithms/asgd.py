@@ -35,7 +35,11 @@ class ASGD(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"ax": State(), "eta": State(group["lr"], shape=()), "mu": State(1.0, shape=())}
+        return {
+            "ax": State(holds="precise"),
+            "eta": State(group["lr"], shape=()),
+            "mu": State(1.0, shape=()),
+        }
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

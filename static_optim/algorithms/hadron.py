@@ -56,7 +56,7 @@ class Hadron(Kronecker):
     @staticmethod
     def declare_layer(layer: LayerView, group: Group) -> dict[str, State]:
         residual = {} if layer.is_bias else {"rho": State(shape=())}
-        return Kronecker.declare_layer(layer, group) | {BUFFER: State()} | residual
+        return Kronecker.declare_layer(layer, group) | {BUFFER: MOMENT} | residual
 
     @staticmethod
     def preconditioned(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:

@@ -55,7 +55,7 @@ class KFAC(Kronecker):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"momentum_buffer": State()}
+        return {"momentum_buffer": MOMENT}
 
     @staticmethod
     def preconditioned(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:

@@ -52,7 +52,7 @@ class Lamb(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"exp_avg": State(), "exp_avg_sq": State(), "trust_ratio": State(1.0, shape=())}
+        return {"exp_avg": MOMENT, "exp_avg_sq": SECOND_MOMENT, "trust_ratio": State(1.0, shape=())}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

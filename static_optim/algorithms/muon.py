@@ -98,7 +98,7 @@ class Muon(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"momentum_buffer": State()}
+        return {"momentum_buffer": MOMENT}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

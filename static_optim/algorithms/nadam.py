@@ -37,7 +37,7 @@ class NAdam(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"exp_avg": State(), "exp_avg_sq": State(), "mu_product": State(1.0, shape=())}
+        return {"exp_avg": MOMENT, "exp_avg_sq": SECOND_MOMENT, "mu_product": State(1.0, shape=())}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

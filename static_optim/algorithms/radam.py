@@ -33,7 +33,7 @@ class RAdam(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"exp_avg": State(), "exp_avg_sq": State()}
+        return {"exp_avg": MOMENT, "exp_avg_sq": SECOND_MOMENT}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

@@ -35,8 +35,9 @@ class RMSprop(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        mean = {"grad_avg": State()} if group["centered"] else {}
-        return {"square_avg": State(), **mean, **declare_momentum(group)}
+        if group["centered"]:  # in 8 bits, their difference could fall below 0
+            return {"square_avg": State(), "grad_avg": State(), **declare_momentum(group)}
+        return {"square_avg": SECOND_MOMENT, **declare_momentum(group)}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

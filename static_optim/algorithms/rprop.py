@@ -34,7 +34,7 @@ class Rprop(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"prev": State(), "step_size": State(group["lr"])}
+        return {"prev": State(), "step_size": State(group["lr"], holds="precise")}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

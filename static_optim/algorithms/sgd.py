@@ -10,7 +10,9 @@ def declare_momentum(group: Group, restarts_count: bool = False) -> dict[str, St
     """A momentum buffer, unless the group's momentum is zero."""
     momentum = group["momentum"]
     unused = not isinstance(momentum, Tensor) and momentum == 0
-    return {} if unused else {"momentum_buffer": State(restarts_count=restarts_count)}
+    return (
+        {} if unused else {"momentum_buffer": State(restarts_count=restarts_count, holds="moment")}
+    )
 
 
 class SGD(Optimizer):

@@ -65,7 +65,7 @@ class SophiaG(Optimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        return {"exp_avg": State(), "hessian": State()}
+        return {"exp_avg": MOMENT, "hessian": SECOND_MOMENT}
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:

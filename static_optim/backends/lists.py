@@ -150,7 +150,7 @@ class _ListWriter(Writer):
             self.narrows(each) or (each.dtype, each.shape) == (node.dtype, node.shape)
             for each in node.operands
         )
-        name = node.op.overloadpacket.__name__
+        name = getattr(node.op, "overloadpacket", node.op).__name__
         return _FOREACH.get(name) if uniform and not node.kwargs else None
 
     def as_list(self, node: Node) -> fx.Node:

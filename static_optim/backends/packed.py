@@ -20,6 +20,7 @@ from static_optim.program.respelling import AMAX, AMIN, SUM
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.program.tracing import trace
+from static_optim.rules import codes
 from static_optim.rules.precision import compute_dtype
 from static_optim.rules.state import PARAM
 
@@ -32,6 +33,8 @@ def program_for_a_pack(slot: Slot) -> Program | None:
         program = trace(slot)
     except Unsupported:
         return None
+    if codes.dither in program.primitives and not slot.param.is_contiguous():
+        return None  # blocks are runs of elements in row-major order, and rows lie as memory does
     others = [node for node in program.of_kind(Kind.OTHER) if node.operands]
     return program if all(node.op in (getitem, aten.permute.default) for node in others) else None
 
@@ -67,6 +70,7 @@ class PackedRunner(Runner):
         self.shapes = {name: node.shape for name, node in program.stored.items()}
         self.like_params, self.any_shape = (PARAM, GRAD, *first.elementwise), program.any_shape
         self.params = [slot.param for slot in slots]
+        self.scales = [name for name, node in program.stored.items() if node.blockwise]
         self.outputs = list(program.outputs)
         self.reads_weights = program.stored[PARAM] in program.nodes or PARAM in program.outputs
         self.segments = written(_PackWriter, program, tuple(self.outputs), self.device)
@@ -138,7 +142,7 @@ class PackedRunner(Runner):
         pack, buffer = self.pack, rows[name]
         if name in self.scalars:
             return buffer.view(-1)
-        if self.any_shape:
+        if self.any_shape or name in self.scales:
             return buffer
         shape = self.shapes[PARAM if name == GRAD else name]
         order = pack.orders[0] if name in self.like_params else None
@@ -178,6 +182,9 @@ class _PackWriter(Writer):
         return self.call(_when, function, due, self.outline, given, olds)
 
     def elements(self, node: Node) -> fx.Node:
+        if node.op in _IN_ROWS:
+            args = node.arguments(self.values.__getitem__)[0]
+            return self.call(_IN_ROWS[node.op], self.outline, *args)
         if node.kind is Kind.POINTWISE:
             return self._pointwise(node)
         if not node.operands:
@@ -250,7 +257,7 @@ class _PackWriter(Writer):
 
     def output(self, name: str) -> fx.Node:
         node, target = self.program.outputs[name], self.program.stored[name]
-        if target.per_tensor:
+        if target.per_tensor or target.blockwise:
             return self.values[node]
         return self._broadcast(node, 1 if self.program.any_shape else len(target.shape), node.dtype)
 
@@ -267,10 +274,7 @@ def _reduced_rows(pack: Pack, rows: Tensor, name: str) -> Tensor:
     """In a fixed order, so that replicas stay the same."""
     far = math.inf if rows.is_floating_point() else 2**63 - 1
     neutral = {"sum": 0, "amax": -far, "amin": far}[name]
-    if pack.filled is not None:
-        inside = torch.arange(pack.width, device=rows.device) < pack.filled[:, None]
-        rows = torch.where(inside, rows, neutral)
-    shares = getattr(torch, name)(rows, 1)
+    shares = getattr(torch, name)(_masked(pack, rows, neutral), 1)
     if pack.owners is None:
         return shares
     if not rows.is_floating_point():
@@ -278,6 +282,33 @@ def _reduced_rows(pack: Pack, rows: Tensor, name: str) -> Tensor:
         return start.scatter_reduce(0, pack.owners.long(), shares, name)
     whole = aten.segment_reduce(shares.double(), name[-3:], lengths=pack.lengths, unsafe=True)
     return whole.to(rows.dtype)
+
+
+def _spread_scales(pack: Pack, scales: Tensor, like: Tensor) -> Tensor:
+    return codes.spread_in_rows(scales, math.prod(like.shape[1:])).reshape(like.shape)
+
+
+def _block_scales(pack: Pack, sizes: Tensor, like: Tensor) -> Tensor:
+    rows = sizes.reshape(pack.rows, -1)
+    return codes.scales_in_rows(_masked(pack, rows, 0) if rows.shape[1] == pack.width else rows)
+
+
+def _dither(pack: Pack, like: Tensor, steps: Tensor, stream: int) -> Tensor:
+    index = torch.arange(math.prod(like.shape[1:]), device=like.device)[None]
+    if pack.owners is not None:
+        rows = torch.arange(pack.rows, device=like.device) - pack.first_rows[pack.owners]
+        index = index + rows[:, None] * pack.width
+    return codes.hashed(index, _for_rows(pack, steps, 2), stream).reshape(like.shape)
+
+
+_IN_ROWS = {codes.spread: _spread_scales, codes.block_scales: _block_scales, codes.dither: _dither}
+
+
+def _masked(pack: Pack, rows: Tensor, padding: float) -> Tensor:
+    if pack.filled is None:
+        return rows
+    inside = torch.arange(pack.width, device=rows.device) < pack.filled[:, None]
+    return torch.where(inside, rows, padding)
 
 
 def _shaped(stack: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:

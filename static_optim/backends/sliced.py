@@ -14,6 +14,7 @@ from static_optim.program.memory import is_dense, same_order
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.program.update import write
+from static_optim.rules.codes import dither
 from static_optim.rules.precision import compute_dtype
 from static_optim.rules.state import PARAM
 
@@ -37,9 +38,8 @@ class SlicedRunner(Runner):
     @staticmethod
     def accepts(slot: Slot, program: Program) -> bool:
         part = part_of(slot, PARAM)
-        return (
-            program.is_elementwise and part.is_cpu and part.numel() > SLICE // 16 and is_dense(part)
-        )
+        is_pointwise = program.is_elementwise and dither not in program.primitives
+        return is_pointwise and part.is_cpu and part.numel() > SLICE // 16 and is_dense(part)
 
     def begin(self, gradients: Gradients, control: Control) -> Progress | None:
         return active(self.slots, gradients, control)

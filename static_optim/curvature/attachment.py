@@ -31,11 +31,11 @@ from static_optim.curvature.replicas import Replicas
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.program.tracing import trace
 from static_optim.rules.primitives import across_parameters
-from static_optim.runtime.allocation import complete
 from static_optim.runtime.dispatch import product_on
 from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.members import Member
 from static_optim.runtime.plan import Plan
+from static_optim.runtime.storage import complete
 
 LARGE_SHARE = 0.3  # of the weights, left to plain SGD
 TAKE_STATISTICS = "take_statistics"

@@ -71,6 +71,7 @@ class Node:
     per_tensor: bool = False  # one number for the whole tensor, whatever that tensor's shape
     kwargs: dict[str, Any] = field(default_factory=dict)
     periodic: tuple[int, int] | None = None  # for the `where` of an `every`: its period, which call
+    blockwise: bool = False  # it has an entry for each block of the parameter's elements
     serial: int = field(default_factory=_serial_numbers.__next__, init=False)
 
     @functools.cached_property

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from static_optim import torch_private
 from static_optim.program.memory import is_dense, memory_order
+from static_optim.rules.codes import BLOCK, scales_shape
 
 GRAD = "<grad>"
-_WIDTHS = (1024, 256, 64, 16, 8)  # the least keeps every view aligned to 16 bytes
+_WIDTHS = (1024, 256, 64, 32, 16, 8)
+Form = Literal["elements", "scales", "own"]  # the shape of what a buffer holds for each tensor
 
 
 class Pack:
@@ -26,9 +28,13 @@ class Pack:
         has_state: Whether the buffers hold all the state, so that a rule can run on them.
     """
 
-    def __init__(self, params: Sequence[Tensor]) -> None:
+    def __init__(self, params: Sequence[Tensor], in_blocks: bool) -> None:
         numels, device = [param.numel() for param in params], params[0].device
-        self.count, self.width, self.elements = len(params), _width(numels), sum(numels)
+        self.count, self.width, self.elements = (
+            len(params),
+            _width(numels, BLOCK if in_blocks else 8),
+            sum(numels),
+        )
         lengths = [-(-numel // self.width) for numel in numels]
         *self.starts, self.rows = accumulate([0, *lengths])
         self.orders = [
@@ -40,6 +46,7 @@ class Pack:
         self.has_state = False
         self.numels, self.lengths = (torch.tensor(x, device=device) for x in (numels, lengths))
         self.owners = self.filled = None
+        self.first_rows = torch.tensor(self.starts, device=device)
         if self.rows > self.count:
             self.owners = torch.repeat_interleave(self.lengths.int(), output_size=self.rows)
         if self.rows * self.width > self.elements:
@@ -50,21 +57,21 @@ class Pack:
             for p, row in zip(params, self.starts, strict=True)
         ]
 
-    def hold(self, name: str, tensors: Sequence[Tensor], like_params: bool = True) -> None:
+    def hold(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> None:
         """Make `tensors` themselves views of a buffer, unless they are already.
 
         The buffer is new otherwise, since the caller may still have views of an earlier one.
         """
-        if not self.finds(name, tensors, like_params):
-            shape, places = self._layout(tensors[0], like_params)
+        if not self.finds(name, tensors, form):
+            shape, places = self._layout(tensors[0], form)
             self.buffers[name] = buffer = tensors[0].new_ones(shape)  # a rule may divide by padding
             for tensor, place in zip(tensors, places, strict=True):
                 tensor.data = buffer.as_strided(*place).copy_(tensor.detach())
             torch_private.note_move()
 
-    def finds(self, name: str, tensors: Sequence[Tensor], like_params: bool = True) -> bool:
+    def finds(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> bool:
         """Whether `tensors` lie as this pack would lay them. If so, it takes their buffer."""
-        shape, places = self._layout(tensors[0], like_params)
+        shape, places = self._layout(tensors[0], form)
         storage, dtype = tensors[0].untyped_storage(), tensors[0].dtype
         found = storage.nbytes() == math.prod(shape) * dtype.itemsize and all(
             (tensor.shape, tensor.stride(), tensor.storage_offset()) == place
@@ -80,19 +87,24 @@ class Pack:
         self.buffers[name] = buffer = self.numels.new_zeros((self.rows, self.width), dtype=dtype)
         return [buffer.as_strided(*place).data for place in self._places]
 
-    def _layout(self, first: Tensor, like_params: bool) -> tuple[tuple[int, int], list[Any]]:
-        if like_params:
+    def _layout(self, first: Tensor, form: Form) -> tuple[tuple[int, int], list[Any]]:
+        if form == "elements":
             return (self.rows, self.width), self._places
+        if form == "scales":
+            shapes = [(scales_shape(shape), offset // BLOCK) for shape, _, offset in self._places]
+            places = [(shape, _contiguous(shape), offset) for shape, offset in shapes]
+            return (self.rows, self.width // BLOCK), places
         place = first.shape, _contiguous(first.shape)
         offsets = [row * first.numel() for row in range(self.count)]
         return (self.count, first.numel()), [(*place, offset) for offset in offsets]
 
 
-def _width(numels: list[int]) -> int:
+def _width(numels: list[int], least: int) -> int:
+    """The least keeps blocks whole, and every view aligned to 16 bytes."""
     if len(set(numels)) == 1:
-        return numels[0] + -numels[0] % _WIDTHS[-1]
+        return numels[0] + -numels[0] % least
     allowed = sum(numels) / 32
-    return next((w for w in _WIDTHS if sum(-n % w for n in numels) <= allowed), _WIDTHS[-1])
+    return max(least, next((w for w in _WIDTHS if sum(-n % w for n in numels) <= allowed), least))
 
 
 def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:

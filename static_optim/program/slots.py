@@ -18,6 +18,7 @@ class Task(NamedTuple):
     rule: Rule
     counts: bool = True  # as a step, unlike an update of statistics
     anchors: tuple[str, ...] = ()  # state that starts as the parameter
+    coded: tuple[tuple[str, str], ...] = ()  # state in 8-bit blocks, with what it holds
     facts: tuple[tuple[str, Any], ...] = ()  # about this parameter; the rule finds them in `hp`
 
 

@@ -14,6 +14,7 @@ from static_optim import torch_private
 from static_optim.program import meetings
 from static_optim.program.graph import Batched, Kind, Node, Shape, Source, Unsupported, aten
 from static_optim.program.respelling import RESPELLED
+from static_optim.rules.codes import block_scales
 from static_optim.rules.primitives import across_layer, across_parameters, context, every
 
 POINTWISE = object()
@@ -105,7 +106,9 @@ class Tracer:
             result = primitive.__wrapped__(*args)
             result = result.clone() if isinstance(result, Tensor) else result
         if lowering is POINTWISE:
-            return self._add(Kind.POINTWISE, primitive, args, {}, result)
+            self._add(Kind.POINTWISE, primitive, args, {}, result)
+            self.node(result).blockwise = primitive is block_scales
+            return result
         if isinstance(lowering, Batched):
             return self._add(Kind.BATCHED, lowering, args, {}, result, False)
         meeting = meetings.next_after([node.op for node in self.meetings], primitive)

@@ -12,13 +12,14 @@ import torch
 from static_optim.program.graph import Batched, Kind, Program, Shape, Source, Unsupported
 from static_optim.program.settings import DeviceSettings, arrange
 from static_optim.program.slots import Slot, Task
-from static_optim.program.tracer import Tracer
+from static_optim.program.tracer import POINTWISE, Tracer
 from static_optim.program.update import advance
+from static_optim.rules import codes
 from static_optim.rules.eigenbasis import exact_eigenbasis, track_eigenbasis
 from static_optim.rules.matrices import orthogonalize
 from static_optim.rules.precision import compute_dtype
 from static_optim.rules.primitives import matmul
-from static_optim.rules.state import PARAM
+from static_optim.rules.state import PARAM, SCALES
 
 Lowerings = tuple[tuple[Any, Any], ...]
 """Primitives with what a backend makes of each. The tracer looks inside any other."""
@@ -26,8 +27,10 @@ Lowerings = tuple[tuple[Any, Any], ...]
 DEFINITIONS: Lowerings = tuple(
     (each, Batched(each, each))
     for each in (matmul, orthogonalize, track_eigenbasis, exact_eigenbasis)
-)
+) + tuple((each, POINTWISE) for each in codes.PRIMITIVES)
 """The plain definitions, given the matrices of a whole bucket at once."""
+
+_OF_SCALES = (-1,)  # in place of a shape that follows from the parameter's
 
 _alike: "weakref.WeakValueDictionary[str, Program]" = weakref.WeakValueDictionary()
 _one_at_a_time = threading.Lock()  # entering a dispatch mode writes to globals of torch
@@ -59,6 +62,7 @@ def trace(
     """The slot's program on `device`, or `Unsupported`. `by_shape` asks for true shapes in it."""
     shapes: dict[str, Shape | None] = dict.fromkeys((PARAM, *slot.elementwise))
     shapes |= dict.fromkeys(slot.scalars, ())
+    shapes |= {name + SCALES: _OF_SCALES for name, _ in slot.task.coded}
     stored = tuple(
         (name, tensor.dtype, shapes[name] if name in shapes else tuple(tensor.shape))
         for name, tensor in {PARAM: slot.param, **slot.state}.items()
@@ -115,8 +119,9 @@ def _attempt(signature: _Signature, shape: Shape, may_generalise: bool) -> _Outc
 
 
 def _record(tracer: Tracer, signature: _Signature, shape: Shape, may_generalise: bool) -> Program:
+    shapes: dict[Any, Shape] = {None: shape, _OF_SCALES: codes.scales_shape(shape)}
     tensors = {
-        name: tracer.source(Source("stored", name), shape if own is None else own, dtype, own == ())
+        name: tracer.source(Source("stored", name), shapes.get(own, own or ()), dtype, own == ())
         for name, dtype, own in signature.stored
     }
     settings, wide = signature.settings, compute_dtype(tensors[PARAM].dtype)
@@ -129,6 +134,8 @@ def _record(tracer: Tracer, signature: _Signature, shape: Shape, may_generalise:
         for index in range(len(settings.numbers))
     ]
     stored = {name: tracer.node(tensor) for name, tensor in tensors.items()}
+    for name, _, own in signature.stored:
+        stored[name].blockwise = own == _OF_SCALES
     with tracer.recording():
         hp = arrange(cells, settings.positions, settings.constants, steps_taken)
         hp["global_step"] = tracer.global_step = steps_taken + 1
@@ -144,7 +151,7 @@ def _record(tracer: Tracer, signature: _Signature, shape: Shape, may_generalise:
         raise Unsupported(f"the rule reads {tracer.unseen}, which tracing cannot see")
 
     program = Program(outputs, tracer.meetings, stored, False, frozenset(tracer.primitives))
-    own_shapes = {stored[name] for name, _, own in signature.stored if own}
+    own_shapes = {stored[name] for name, _, own in signature.stored if own and own != _OF_SCALES}
     program.any_shape = (
         may_generalise
         and not (tracer.asked_shape or program.of_kind(Kind.BATCHED, Kind.OTHER))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from static_optim.program.slots import Control, Task
+from static_optim.rules import codes
 from static_optim.rules.algorithm import Hyperparameters, Tensors
 from static_optim.rules.precision import (
     HALF_DTYPES,
@@ -12,14 +13,14 @@ from static_optim.rules.precision import (
     round_dithered,
     round_to_nearest,
 )
-from static_optim.rules.state import PARAM, RESIDUAL, STEP
+from static_optim.rules.state import CODES, PARAM, RESIDUAL, RESIDUAL_CODES, SCALES, STEP
 
 
 def advance(
     task: Task, tensors: Tensors, grad: Tensor, hp: Hyperparameters, multiplier: Tensor | None
 ) -> Tensors:
     """The new value of each stored tensor that changes. Pure: every backend runs or traces this."""
-    before = widen(tensors)
+    before = widen(tensors, task.coded)
     state = {name: value for name, value in before.items() if name != PARAM}
     if task.counts:
         state[STEP] = state[STEP] + 1
@@ -42,15 +43,23 @@ def advance(
             raise KeyError(f"the rule returned state {name!r}, which was not declared")
         if value is not before[name]:
             after[name] = value
-    return narrow(after, tensors, step)
+    return narrow(after, tensors, step, task.coded)
 
 
-def widen(tensors: Tensors) -> Tensors:
+def widen(tensors: Tensors, coded: tuple[tuple[str, str], ...] = ()) -> Tensors:
     """Stored tensors in at least float32, with the weight's residual added back."""
     wide = {
         name: tensor.to(compute_dtype(tensor.dtype)) if tensor.dtype in HALF_DTYPES else tensor
         for name, tensor in tensors.items()
     }
+    for name, holds in coded:
+        del wide[name + CODES], wide[name + SCALES]
+        value = codes.decode(holds, tensors[name + CODES], tensors[name + SCALES])
+        wide[name] = value.to(wide[PARAM].dtype)
+    if RESIDUAL_CODES in wide:
+        wide[PARAM] = codes.with_residual(
+            wide[PARAM], wide.pop(RESIDUAL_CODES), tensors[PARAM].dtype
+        )
     if RESIDUAL in wide:
         weight, exact = wide[PARAM], wide[PARAM] + wide.pop(RESIDUAL)
         # A residual too large to be this weight's own is left from one that has been overwritten.
@@ -59,10 +68,14 @@ def widen(tensors: Tensors) -> Tensors:
     return wide
 
 
-def narrow(values: Tensors, tensors: Tensors, step: Tensor) -> Tensors:
+def narrow(
+    values: Tensors, tensors: Tensors, step: Tensor, coded: tuple[tuple[str, str], ...]
+) -> Tensors:
     """New `values` in the dtypes of the stored `tensors`: the inverse of `widen`."""
-    narrowed = {}
+    narrowed = _encoded(values, tensors, step, coded) if coded or RESIDUAL_CODES in tensors else {}
     for name, value in values.items():
+        if name in narrowed or name not in tensors:
+            continue
         dtype = tensors[name].dtype
         if name == PARAM and RESIDUAL in tensors:
             exact, weight = value.float(), tensors[PARAM].float()
@@ -74,6 +87,26 @@ def narrow(values: Tensors, tensors: Tensors, step: Tensor) -> Tensors:
             value = round_dithered(value.float(), dither_threshold(step))
         narrowed[name] = value.to(dtype)
     return narrowed
+
+
+def _encoded(
+    values: Tensors, tensors: Tensors, step: Tensor, coded: tuple[tuple[str, str], ...]
+) -> Tensors:
+    weight, encoded = tensors[PARAM], {}
+    fine, coarse = codes.thresholds(weight, step, len(coded))
+    for index, (name, holds) in enumerate(coded):
+        if name in values:
+            value = torch.where(
+                torch.ones_like(weight, dtype=torch.bool), values[name].float(), 0.0
+            )  # may be one number
+            pair = codes.encode(holds, value, tensors[name + SCALES], fine[index])
+            encoded[name + CODES], encoded[name + SCALES] = pair
+    if PARAM in values and RESIDUAL_CODES in tensors:
+        nearest, encoded[RESIDUAL_CODES] = codes.split_residual(
+            values[PARAM].float(), weight.dtype, coarse
+        )
+        encoded[PARAM] = nearest.to(weight.dtype)
+    return encoded
 
 
 def _is_as_near(weight: Tensor, nearest: Tensor, exact: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Declaring a parameter's state."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -9,6 +9,11 @@ from torch import Tensor
 PARAM = "param"
 STEP = "step"
 RESIDUAL = "residual"
+CODES, SCALES = "_codes", "_scales"  # after the name of state that is stored in 8 bits
+RESIDUAL_CODES = RESIDUAL + CODES
+RESIDUALS = frozenset((RESIDUAL, RESIDUAL_CODES))  # nothing is lost with one that no longer fits
+
+Contents = Literal["moment", "second moment", "magnitude", "precise"]
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,23 @@ class State:
             like it.
         dtype: By default float32, or float64 beside a float64 parameter.
         restarts_count: If it is created late, or anew, the step count goes back to 0 with it.
+        holds: What `state_dtype` may do to it. A `"moment"` is a moving average or a sum of either
+            sign, a `"second moment"` one of squares, and a `"magnitude"` is neither negative nor
+            squared. These can be stored in 8 bits. `"precise"` state is never narrowed, and state
+            that says nothing is narrowed to bfloat16 at most.
     """
 
     initial: float | Tensor | Literal["param"] = 0.0
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
     restarts_count: bool = False
+    holds: Contents | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.initial, str) and self.initial != PARAM:
+            raise ValueError(f'state starts as a number, a tensor or "param", not {self.initial!r}')
+        if self.holds not in (None, *get_args(Contents)):
+            raise ValueError(f"holds must be one of {get_args(Contents)}, got {self.holds!r}")
+
+
+MOMENT, SECOND_MOMENT = State(holds="moment"), State(holds="second moment")

@@ -1,42 +1,16 @@
 """Making state, and keeping it where its parameter is."""
 
 from collections.abc import Mapping, MutableMapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from static_optim.backends.dtensor import layout
-from static_optim.options import Configuration
 from static_optim.program.memory import is_dense, same_order
-from static_optim.rules.curve import at_start
-from static_optim.rules.precision import HALF_DTYPES, compute_dtype
-from static_optim.rules.state import PARAM, RESIDUAL, STEP, State
-
-
-def complete(
-    declared: Mapping[str, State], param: Tensor, options: Configuration
-) -> dict[str, State]:
-    """An algorithm's declarations plus the base class's own, each with its dtype settled."""
-    specs = {STEP: State(0, (), torch.int32), **declared}
-    if options.compensate and param.dtype in HALF_DTYPES:
-        specs[RESIDUAL] = State()
-    if misspelt := [
-        s.initial for s in specs.values() if isinstance(s.initial, str) and s.initial != PARAM
-    ]:
-        raise ValueError(f'state starts as a number, a tensor or "param", not {misspelt[0]!r}')
-    wide = compute_dtype(param.dtype)
-    elementwise = (options.state_dtype or wide) if wide == torch.float32 else wide
-    return {
-        name: replace(
-            spec,
-            initial=at_start(spec.initial),
-            dtype=spec.dtype
-            or (elementwise if spec.shape is None and not isinstance(spec.initial, str) else wide),
-        )
-        for name, spec in specs.items()
-    }
+from static_optim.rules.codes import BLOCK
+from static_optim.rules.state import RESIDUALS, STEP, State
+from static_optim.runtime.storage import Scales, as_saved, converted
 
 
 def stored_shape(spec: State, param: Tensor) -> tuple[int, ...]:
@@ -71,8 +45,11 @@ def conform(
 
     Unless it `moves`, a tensor that is sharded like the parameter stays wherever it is.
     """
-    if moves and RESIDUAL not in specs:
-        held.pop(RESIDUAL, None)
+    if others := as_saved(specs, held, param).keys() - specs.keys():  # another storage's
+        for key, new in list(converted(specs, held, param)):
+            held[key] = allocate(specs[key], param, new)
+    for key in [*others, *(RESIDUALS - specs.keys() if moves else ())]:
+        held.pop(key, None)
     has_counted = STEP in held
     for key, spec in specs.items():
         value = held.get(key)
@@ -93,8 +70,8 @@ def allocate(spec: State, param: Tensor, value: float | Tensor) -> Tensor:
     shape = stored_shape(spec, param)
     if spec.shape is None and param.device.type in ("cpu", "cuda", "meta"):
         return assign(torch.empty_like(param, dtype=spec.dtype, requires_grad=False), value)
-    if _is_sharded(spec, param):
-        return assign(layout.empty_beside(param, shape, spec.dtype), value)
+    if (dims := _sharded_dims(spec, param)) is not None:
+        return assign(layout.empty_beside(param, dims, shape, spec.dtype), value)
     # A tensor made on a lazy device would be part of the first graph, which then compiles twice.
     return assign(torch.empty(shape, dtype=spec.dtype, device="cpu"), value).to(param.device)
 
@@ -122,8 +99,8 @@ def new_scalar(dtype: torch.dtype, device: torch.device, value: Tensor | None = 
 
 
 def _is_placed(value: Any, spec: State, param: Tensor) -> bool:
-    sharded = _is_sharded(spec, param)
-    expected = layout.placement_beside(param, stored_shape(spec, param)) if sharded else None
+    dims = _sharded_dims(spec, param)
+    expected = None if dims is None else layout.placement_beside(param, dims)
     return isinstance(value, Tensor) and layout.placement_of(value) == expected
 
 
@@ -137,10 +114,15 @@ def _fits(value: Tensor, spec: State, param: Tensor) -> bool:
     return not is_dense(param) or same_order(value, param)
 
 
-def _is_sharded(spec: State, param: Tensor) -> bool:
-    """Beside a DTensor, other state is an ordinary tensor, the same on every rank."""
-    if not layout.is_dtensor(param) or spec.shape is None:
-        return layout.is_dtensor(param)
-    return 0 < len(spec.shape) == param.ndim and all(
-        size in (1, whole) for size, whole in zip(spec.shape, param.shape, strict=True)
+def _sharded_dims(spec: State, param: Tensor) -> set[int] | None:
+    """None for state that is an ordinary tensor. Beside a DTensor it is the same on every rank."""
+    shape = stored_shape(spec, param)
+    if not layout.is_dtensor(param) or spec.shape == ():
+        return None
+    if isinstance(spec, Scales):
+        return {0, 1} if layout.keeps_runs_whole(param, BLOCK) else None
+    pairs = zip(shape, param.shape, strict=False)
+    broadcasts = len(shape) == param.ndim and all(size in (1, whole) for size, whole in pairs)
+    return (
+        {dim for dim, size in enumerate(shape) if size == param.shape[dim]} if broadcasts else None
     )

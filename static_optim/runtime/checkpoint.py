@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from static_optim.rules.curve import Curve
-from static_optim.rules.state import RESIDUAL, STEP, State
+from static_optim.rules.state import RESIDUALS, STEP, State
 from static_optim.runtime.allocation import assign, conform, initial_value
 from static_optim.runtime.loans import Loans
 from static_optim.runtime.members import Owner
 from static_optim.runtime.state_table import StateTable, is_initial
+from static_optim.runtime.storage import as_saved, converted
 
 FORMAT_VERSION = 1
 COUNTERS = ("global_step", "skipped_steps")
@@ -114,27 +115,34 @@ class Checkpoint:
         for key in [key for key in state if key not in self.state]:
             del state[key]
         state.update(copy.deepcopy(self.others))
+        recoded: list[Tensor] = []
 
         for param, (specs, saved) in self.state.items():
             if not (saved or state.get(param)):
                 continue
             held = state.entry(param)
             held.drop(held.keys() - specs.keys())
-            for name in saved.keys() - specs.keys() - {RESIDUAL}:
+            for name in saved.keys() - as_saved(specs, saved, param).keys() - RESIDUALS:
                 held[name] = _copied(saved[name], param.device)
             if STEP in saved or STEP in held:
                 conform(held, specs, param)
                 held.own = tuple(specs)
+                theirs = as_saved(specs, saved, param)
                 writes += [
-                    (held[name], saved.get(name, initial_value(specs[name]))) for name in specs
+                    (held[name], saved.get(name, initial_value(specs[name])))
+                    for name in specs
+                    if name in theirs
                 ]
+                recoded += [held[name] for name in specs if name not in theirs]
 
         writes = [(live, value) for live, value in writes if not loans.is_of(value, live)]
-        loans.recall(live for live, _ in writes)
+        loans.recall([*recoded, *(live for live, _ in writes)])
         for live, value in writes:
             assign(live, value)
-        for param, (_, saved) in self.state.items():
+        for param, (specs, saved) in self.state.items():
             if STEP in (held := state.get(param, {})):
+                for name, value in converted(specs, saved, param):
+                    assign(held[name], value)
                 if STEP not in saved:
                     held.mark_initial()
                 elif count_in(saved[STEP]) != 0:

@@ -23,6 +23,7 @@ from static_optim.program.memory import is_ordinary
 from static_optim.program.schedule import Periodic, Runner, Schedule
 from static_optim.program.slots import Slot
 from static_optim.program.tracing import DEFINITIONS, Lowerings, trace
+from static_optim.rules.codes import dither
 from static_optim.rules.matrices import balance
 from static_optim.rules.primitives import across_parameters, matmul, positions
 
@@ -137,16 +138,15 @@ def _choose_operators(
 
 
 def _program(slot: Slot, lowerings: Lowerings, device: torch.device) -> Program:
-    if not layout_of(slot.param).axes:
-        program = trace(slot, lowerings, device)
-        counts_in_order = positions in program.primitives and not local(slot.param).is_contiguous()
-        return trace(slot, lowerings, device, by_shape=True) if counts_in_order else program
-    # Inside these, shards need to exchange only sums, or nothing.
-    lowerings = tuple(pair for pair in lowerings if pair[0] not in (balance, positions))
+    is_cut = bool(layout_of(slot.param).axes)
+    if is_cut:  # inside these, shards need to exchange only sums, or nothing
+        lowerings = tuple(pair for pair in lowerings if pair[0] not in (balance, positions))
     program = trace(slot, lowerings, device)
-    if shards.needs_shapes(program):
+    counts_in_order = not program.primitives.isdisjoint((positions, dither))
+    is_permuted = counts_in_order and not local(slot.param).is_contiguous()
+    if is_permuted or (is_cut and shards.needs_shapes(program, slot)):
         program = trace(slot, lowerings, device, by_shape=True)
-    return shards.on_shards(program, slot)
+    return shards.on_shards(program, slot) if is_cut else program
 
 
 def _bucket(

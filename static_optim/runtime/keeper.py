@@ -21,7 +21,7 @@ from static_optim.program.slots import Gradients, Slot
 from static_optim.rules.algorithm import Algorithm, Group, checked_settings
 from static_optim.rules.state import STEP, State
 from static_optim.runtime import checkpoint, members
-from static_optim.runtime.allocation import complete, new_scalar
+from static_optim.runtime.allocation import new_scalar
 from static_optim.runtime.dispatch import place
 from static_optim.runtime.groups import ParamGroup, TracedGroup
 from static_optim.runtime.loans import Loans
@@ -31,6 +31,7 @@ from static_optim.runtime.plan import Plan
 from static_optim.runtime.plans import Plans
 from static_optim.runtime.side_stream import SideStream
 from static_optim.runtime.state_table import StateTable
+from static_optim.runtime.storage import complete
 
 
 class Keeper(Algorithm, torch_private.TorchProtocols):

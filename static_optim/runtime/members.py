@@ -15,11 +15,12 @@ from static_optim.program.slots import Slot, Task
 from static_optim.program.tracing import trace
 from static_optim.rules.algorithm import Algorithm, Group
 from static_optim.rules.precision import HALF_DTYPES
-from static_optim.rules.state import RESIDUAL, STEP, State
+from static_optim.rules.state import RESIDUALS, STEP, State
 from static_optim.runtime.allocation import allocate, assign, check_shapes, conform, initial_value
 from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.packing import check_packable
 from static_optim.runtime.state_table import Entry, StateTable, is_initial
+from static_optim.runtime.storage import as_saved, coded_in
 
 _DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
@@ -72,7 +73,8 @@ def survey(owner: Owner, groups: Iterable[tuple[int, Any]]) -> tuple[list[Member
             if param.grad is not None or STEP in held or will_train(param):
                 specs = owner._state_of(param, group)
                 if not is_initial(held):
-                    check_shapes({**held, RESIDUAL: None}, specs, param, name)
+                    known = {key: held[key] for key in held.keys() - RESIDUALS}
+                    check_shapes(known, as_saved(specs, known, param), param, name)
                 members.setdefault(param, Member(name, param, group, algorithm, specs))
             else:
                 idle.append(param)
@@ -94,6 +96,8 @@ def _check(owner: Owner, algorithm: type[Algorithm], param: Tensor, group: Group
         check_packable(param, hidden_sharder(owner, param))
     if (sharder := hidden_sharder(owner, param)) and owner.options.measures_norm:
         raise ValueError(_cannot_see("max_grad_norm and skip_nonfinite", sharder))
+    if sharder and owner.options.state_dtype == torch.int8:
+        raise ValueError(_cannot_see("the blocks of state_dtype=torch.int8", sharder))
     try:
         algorithm.check_param(param, group)
     except ValueError:
@@ -152,7 +156,7 @@ def provide(member: Member, held: Entry, moves: bool) -> None:
     if undeclared and (initial or (STEP in held and int(held[STEP]) == 0)):
         held.drop(undeclared)  # no step has used them
     for key, spec in member.specs.items():
-        if key in held and (initial or key == RESIDUAL):  # nothing is lost with these
+        if key in held and (initial or key in RESIDUALS):  # nothing is lost with these
             try:
                 check_shapes(held, {key: spec}, member.param, member.name)
             except ValueError:
@@ -175,7 +179,7 @@ def make_slot(owner: Owner, member: Member) -> Slot:
         elementwise=tuple(key for key, spec in specs.items() if spec.shape is None),
         settings=group.on_device(algorithm, names, param.device),
         algorithm=algorithm,
-        task=Task(algorithm.rule, anchors=anchors),
+        task=Task(algorithm.rule, anchors=anchors, coded=coded_in(specs)),
     )
     owner._complete(slot)
     if (sharder := hidden_sharder(owner, param)) and not _is_elementwise(slot):

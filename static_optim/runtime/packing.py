@@ -82,11 +82,16 @@ def _alike(slots: list[Slot], limit: int) -> list[tuple[Program | None, list[Slo
 
 
 def _pack_state(slots: list[Slot], program: Program | None) -> Pack:
-    pack, first = Pack([slot.param for slot in slots]), slots[0]
+    first = slots[0]
+    pack = Pack([slot.param for slot in slots], in_blocks=bool(first.task.coded))
     for slot in slots:
         slot.pack = pack
     if program is not None:
         pack.has_state = True
-        for name in (*first.scalars, *first.elementwise) if program.any_shape else first.state:
-            pack.hold(name, [slot.state[name] for slot in slots], name in first.elementwise)
+        for name in first.state:
+            tensors = [slot.state[name] for slot in slots]
+            if name in first.elementwise or program.stored[name].blockwise:
+                pack.hold(name, tensors, "elements" if name in first.elementwise else "scales")
+            elif name in first.scalars or not program.any_shape:
+                pack.hold(name, tensors, "own")
     return pack

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from static_optim.rules.algorithm import checked_settings
-from static_optim.rules.state import RESIDUAL, STEP, State
+from static_optim.rules.state import CODES, RESIDUALS, STEP, State
 from static_optim.runtime.allocation import check_shapes
 from static_optim.runtime.checkpoint import (
     COUNTERS,
@@ -20,6 +20,7 @@ from static_optim.runtime.checkpoint import (
 )
 from static_optim.runtime.loans import Promise
 from static_optim.runtime.members import Owner, named_params, will_train
+from static_optim.runtime.storage import as_saved
 
 # What torch.optim's algorithms keep. Where one is not expected, it gives another algorithm away.
 _TORCH_STATE = {
@@ -114,15 +115,16 @@ def _read_group(
                 raise ValueError(f"{name} is lazy and has no shape yet: load the model first")
             continue
         algorithm.check_param(param, merged)
-        specs = owner._state_of(param, merged)
+        own = owner._state_of(param, merged)
+        specs = as_saved(own, saved, param)
         present = saved.keys() & (specs.keys() | _TORCH_STATE)
         expected = trained and will_train(param) and str(position) not in stateless
-        if (present or expected) and (missing := sorted(specs.keys() - saved.keys() - {RESIDUAL})):
+        if (present or expected) and (missing := sorted(specs.keys() - saved.keys() - RESIDUALS)):
             raise refusal(f"{name} lacks state {missing}: {fault}")
         if not ours and (unknown := sorted(present - specs.keys())):
             raise refusal(f"{name} has unknown state {unknown}: {fault}")
         _check_values(saved, specs, param, name)
-        checkpoint.state[param] = specs, saved
+        checkpoint.state[param] = own, saved
     checkpoint.settings.append(settings)
 
 
@@ -133,6 +135,11 @@ def _check_values(saved: dict[str, Any], specs: dict[str, State], param: Tensor,
     if param.is_meta and not all(on_meta):
         raise ValueError(f"{name} is on the meta device: materialise the model first")
     check_shapes(saved, specs, param, name)
+    for key in (key for key in specs if key.endswith(CODES) and key in saved):
+        if saved[key].is_floating_point() and specs[key].holds:
+            raise ValueError(
+                f"state {key!r} of {name} must hold 8-bit codes, not {saved[key].dtype}"
+            )
     _check_count(saved.get(STEP, 0), f"the step count of {name}")
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from static_optim import torch_private
 from static_optim.backends.dtensor.layout import local
+from static_optim.rules.state import CODES
 from static_optim.runtime.watched import WatchedDict
 
 
@@ -27,7 +28,8 @@ class Entry(WatchedDict):
         self._initial_versions: list[int] | None = None
 
     def changed(self, key: Any, previous: Any) -> None:
-        if key in self.own and self.get(key) is not previous:
+        # A value under the name that a rule knows is meant to replace that state's codes.
+        if (key in self.own or f"{key}{CODES}" in self.own) and self.get(key) is not previous:
             self.mark_used()
             _clear(self.caches)
 

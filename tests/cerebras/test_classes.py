@@ -60,7 +60,14 @@ def test_annotations_become_types_that_yaml_has():
         ): ...
 
     parameters = list(yaml_signature(Odd).parameters.values())[2:]
-    expected = [tuple[float | None, float], Literal["float32", "bfloat16"] | None, Any, Any, Any]
+    expected = [
+        tuple[float | None, float],
+        Literal["float32", "bfloat16", "int8"] | None,
+        Any,
+        Any,
+        Any,
+        bool,
+    ]
     assert [parameter.annotation for parameter in parameters] == expected
 
 

@@ -319,8 +319,10 @@ def test_a_curve_resumes_and_moves_on_in_the_trace():
 
 
 @in_own_process
-def test_two_graphs_and_packing_are_refused():
+def test_two_graphs_packing_and_8_bits_are_refused():
     model, _, _ = compiled_workload()
     for option in ("specialize", "packed"):
         with pytest.raises(ValueError, match=f"{option}=True needs"):
             StaticAdamW(model.parameters(), **{option: True})
+    with pytest.raises(ValueError, match="Cerebras lowers neither"):
+        StaticAdamW(model.parameters(), state_dtype="int8")

@@ -60,4 +60,10 @@ def test_the_rules_use_every_operator():
         optimizer = rule.algorithm([torch.nn.Parameter(rule.examples[0][0].clone())])
         nodes = trace(optimizer._gather()[0].slots[0]).of_kind(Kind.POINTWISE)
         used |= {node.op.overloadpacket.__name__ for node in nodes}
-    assert OPERATORS.keys() - used <= {"expand", "nearest_bfloat16"}
+    assert OPERATORS.keys() - used <= {
+        "expand",
+        "nearest_bfloat16",
+        "binade",
+        "rough_reciprocal",
+        "rough_sqrt",
+    }

@@ -157,3 +157,43 @@ def test_the_hooks_do_not_break_a_model_that_is_compiled_for_openxla():
     train(torch.compile(model, backend="openxla", fullgraph=True), optimizer, batch, 4)
     assert counters["stats"]["unique_graphs"] == 1
     assert_matches_the_cpu(model, 4)
+
+
+@pytest.mark.parametrize(("algorithm", "dtype"), [(AdamW, torch.bfloat16), (Lamb, torch.float32)])
+def test_8_bit_state_takes_one_graph_and_rounds_as_on_the_cpu(algorithm, dtype):
+    def build(device):
+        params = [nn.Parameter(p.detach().to(dtype).to(device)) for p in matrices(2, 37, "cpu")]
+        for param, source in zip(params, matrices(2, 37, "cpu"), strict=True):
+            param.grad = source.grad.to(dtype).to(device)
+        return algorithm(params, lr=0.01, state_dtype=torch.int8)
+
+    on_xla, on_cpu = build("xla"), build("cpu")
+    with compiles(at_most=1):
+        for _ in range(3):
+            on_xla.step()
+            on_cpu.step()
+            torch_xla.sync()
+    for (ours, state), (theirs, expected) in zip(
+        on_xla.state.items(), on_cpu.state.items(), strict=True
+    ):
+        torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=1e-4)
+        for key in (key for key in state if key.endswith(("_codes", "_scales"))):
+            assert (state[key].cpu() != expected[key]).float().mean() < 0.02, key
+
+
+def test_a_rule_that_falls_back_to_the_cpu_is_slow_but_right():
+    class Scaled(SGD):
+        @staticmethod
+        def rule(param, grad, state, hp):
+            return param - torch.lgamma(param.abs()) - param.median(), {}
+
+    runs = []
+    metrics.clear_all()
+    for device in ("xla", "cpu"):
+        optimizer = Scaled(params := matrices(2, device=device))
+        for _ in range(3):
+            optimizer.step()
+            torch_xla.sync()
+        runs.append([param.cpu() for param in params])
+    assert metrics.executed_fallback_ops()
+    torch.testing.assert_close(*runs)

@@ -29,6 +29,11 @@ class Adapter(Optimizer):
     def _start(self) -> None:
         if self.options.specialize and cstorch.use_cs():
             raise ValueError("specialize=True needs two graphs, and Cerebras repeats a single one")
+        if self.options.state_dtype == torch.int8 and cstorch.use_cs():
+            raise ValueError(
+                "state_dtype=torch.int8 needs bit shifts and the bits of a float, and Cerebras "
+                "lowers neither: use torch.bfloat16"
+            )
         super()._start()
 
     def _may_defer(self, params: list[Tensor]) -> bool:

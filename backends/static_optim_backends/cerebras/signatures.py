@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 
 from static_optim.options import Configuration
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
 
 def yaml_signature(algorithm: type) -> inspect.Signature:
@@ -48,7 +48,7 @@ def _yaml_type(annotation: Any) -> Any:
     if origin in (tuple, list):
         return origin[tuple(part if part is ... else _yaml_type(part) for part in parts)]
     if annotation is torch.dtype:
-        return Literal["float32", "bfloat16"]
+        return Literal["float32", "bfloat16", "int8"]
     if origin is Literal or annotation in (bool, int, float, str, type(None)):
         return annotation
     return Any  # the constructor checks it

@@ -18,6 +18,7 @@ import torch
 from static_optim.backends.plain import part_of
 from static_optim.program.graph import Kind, Node, Program, Shape, Source, Unsupported, ancestry
 from static_optim.program.slots import Slot
+from static_optim.rules import codes
 from static_optim.rules.primitives import positions
 from static_optim.rules.state import PARAM
 from static_optim_backends.cuda.operators import DTYPES, cast, expression, literal, working_dtype
@@ -195,6 +196,9 @@ class _Writer:
         self.program, self.kernels, self.stage = program, kernels, stage
         self.launch = Launch()
         self.has_wide_elements = False  # Triton 3.6 can fail to vectorise these beside others
+        self.is_sweep = False
+        # Beside 8-bit state, the last bit of a quotient is not worth a fifth of the kernel's work.
+        self.is_rough = any(node.blockwise for node in program.stored.values())
         self.columns = [*COLUMNS, *program.stored]
         self.addresses: dict[str, str] = {}  # how to work each out, and its variable
         self.loads: list[str] = []
@@ -221,12 +225,17 @@ class _Writer:
         return self._finish("program", _SCALARS, body=_indent(self.body, 2))
 
     def sweep(self, size: int, sweep: Sweep) -> Launch:
+        self.is_sweep = True
         values = [self._value(node) for node in sweep.values]
         for spill, value in zip(sweep.spills, values, strict=False):
             self.launch.results[spill] = spill.node.shape, spill.dtype
             place = self._pointer(self._stacked(spill, spill.node, spill.dtype), spill.dtype)
             self.body.append(_store(place, value, spill.dtype, "mask"))
         for name, node in sweep.stores.items():
+            if node.blockwise:
+                place = self._part(self._cell(name))
+                self.body.append(f"store_scales({place}, start, count, {self._value(node)})")
+                continue
             place = self._pointer(self._cell(name), node.dtype, name)
             self.body.append(_store(place, self._value(node), node.dtype, "mask"))
         alike: dict[Any, list[Node]] = {}
@@ -323,9 +332,23 @@ class _Writer:
             if self.stage.loads(node) or node in self._variables or node.kind is Kind.RESHAPE:
                 continue
             name_of = functools.partial(self._operand, node)
-            text = _POSITIONS if node.op is positions else expression(node, name_of, literal)
-            self._assign(node, text)
+            self._assign(
+                node, self._by_position(node) or expression(node, name_of, literal, self.is_rough)
+            )
         return self._operand(wanted, wanted)
+
+    def _by_position(self, node: Node) -> str | None:
+        """The primitives that depend on where an element lies. New scales are a short vector."""
+        if node.op is positions:
+            return "start + offsets.to(tl.int64)"
+        if node.op is codes.dither:
+            return f"dither(start, offsets, {self._operand(node, node.args[1])}, {node.args[2]})"
+        if node.op is codes.block_scales:
+            return f"block_scales({self._operand(node, node.args[0])}, mask)"
+        if node.op is not codes.spread:
+            return None
+        scales = self._operand(node, node.args[0])
+        return f"spread({scales})" if self.is_sweep else f"{scales}.to(tl.float32)"
 
     def _operand(self, consumer: Node, operand: Node) -> str:
         node = operand.unshaped
@@ -337,7 +360,14 @@ class _Writer:
         address, dtype, name = self._address(node)
         if runs:
             _require_small(consumer)
-        place = f"{self._pointer(address, dtype, name, runs)}, mask"
+        if node.blockwise and self.is_sweep:
+            return self._assign(
+                key, f"load_scales({self._part(address)}, start, count, {BLOCK})", is_load=True
+            )
+        if node.blockwise:
+            place = f"at({self._part(address)}, tl.bfloat16) + offsets // {codes.BLOCK}, mask"
+        else:
+            place = f"{self._pointer(address, dtype, name, runs)}, mask"
         return self._assign(key, _load(place, dtype, node.dtype), is_load=True)
 
     def _address(self, node: Node) -> tuple[str, torch.dtype, str]:
@@ -401,8 +431,11 @@ class _Writer:
             sizes = [(math.prod(stored.shape[dim + 1 :]), *own) for dim, own in dims]
             terms = [f"along({index}, {', '.join(map(self._size, own))})" for own in sizes]
             index = f"({' + '.join(terms)})"
-        variable = self.addresses.setdefault(f"({address})", f"part{len(self.addresses)}")
-        return f"at({variable}, {_in_memory(dtype)}) + {index}"
+        return f"at({self._part(address)}, {_in_memory(dtype)}) + {index}"
+
+    def _part(self, address: str) -> str:
+        """A variable for an address that need not be aligned."""
+        return self.addresses.setdefault(f"({address})", f"part{len(self.addresses)}")
 
     def _size(self, size: int, bits: int = 64) -> str:
         self.kernels.numbers.append(size)
@@ -415,7 +448,6 @@ class _Writer:
         return f"{self._size(bits)}.to(tl.float64, bitcast=True).to({dtype})"
 
 
-_POSITIONS = "start + offsets.to(tl.int64)"
 _COMPUTED = (Kind.POINTWISE, Kind.RESHAPE)
 
 

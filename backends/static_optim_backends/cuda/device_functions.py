@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from static_optim.rules import codes
 from static_optim_backends.cuda import interpreter
 
+IS_INTERPRETED = tl.constexpr(interpreter.is_on())
 if interpreter.is_on():
     libdevice: Any = interpreter.Library()  # type: ignore[no-redef]
 
@@ -147,6 +149,10 @@ def without_specials(a: tl.tensor, nan: tl.tensor, high: tl.tensor, low: tl.tens
 
 @triton.jit
 def nearest_bfloat16(a: tl.tensor) -> tl.tensor:
+    if IS_INTERPRETED:  # which truncates
+        bits = a.to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0x7FFF + (bits >> 16) % 2) >> 16 << 16).to(tl.float32, bitcast=True)
+        a = tl.where(a != a, a, nearest)
     return a.to(tl.bfloat16).to(tl.float32)
 
 
@@ -158,3 +164,73 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+# The primitives of `rules/codes.py`
+
+BLOCK = tl.constexpr(codes.BLOCK)
+LEAST_SCALE = tl.constexpr(codes.LEAST_SCALE)
+FIRST, SECOND, THIRD = map(tl.constexpr, codes.MULTIPLIERS)
+
+
+@triton.jit
+def load_scales(
+    address: tl.tensor, start: tl.tensor, count: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    blocks = tl.arange(0, SIZE // BLOCK)
+    return tl.load(at(address, tl.bfloat16) + start // BLOCK + blocks, blocks * BLOCK < count)
+
+
+@triton.jit
+def store_scales(address: tl.tensor, start: tl.tensor, count: tl.tensor, scales: tl.tensor) -> None:
+    blocks = tl.arange(0, scales.shape[0])
+    tl.debug_barrier()  # other threads may not have read the old ones yet
+    tl.store(at(address, tl.bfloat16) + start // BLOCK + blocks, scales, blocks * BLOCK < count)
+
+
+@triton.jit
+def block_scales(sizes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Unsigned bits order as sizes do, and put a NaN last."""
+    bits = tl.where(mask, tl.abs(sizes), 0.0).to(tl.uint32, bitcast=True)
+    largest = tl.max(tl.reshape(bits, (sizes.shape[0] // BLOCK, BLOCK)), 1)
+    size = largest.to(tl.float32, bitcast=True)
+    bits = tl.minimum(maximum(size, LEAST_SCALE).to(tl.uint32, bitcast=True), 0x7FC00000)
+    return ((bits + 0xFFF0) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def spread(scales: tl.tensor) -> tl.tensor:
+    each = tl.broadcast_to(scales.to(tl.float32)[:, None], (scales.shape[0], BLOCK))
+    return tl.reshape(each, (scales.shape[0] * BLOCK,))
+
+
+@triton.jit
+def dither(
+    start: tl.tensor, offsets: tl.tensor, step: tl.tensor, STREAM: tl.constexpr
+) -> tl.tensor:
+    key = (step.to(tl.uint32) + STREAM * 0x3779B9) * SECOND
+    bits = offsets.to(tl.uint32) * FIRST + (start.to(tl.uint32) * FIRST + key)
+    bits = (bits ^ (bits >> 16)) * THIRD
+    return ((bits ^ (bits >> 15)) & 0x3FFFFFFF).to(tl.int32)
+
+
+@triton.jit
+def binade(a: tl.tensor, least: tl.tensor) -> tl.tensor:
+    bits = tl.minimum(a.to(tl.uint32, bitcast=True) & 0x7F800000, 0x7E800000)
+    return tl.maximum(bits, least.to(tl.uint32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rough_reciprocal(a: tl.tensor) -> tl.tensor:
+    if IS_INTERPRETED:
+        result = reciprocal(a)
+    else:
+        result = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [a], tl.float32, True, 1
+        )
+    return result
+
+
+@triton.jit
+def rough_sqrt(a: tl.tensor) -> tl.tensor:
+    return tl.sqrt(a)

@@ -82,8 +82,14 @@ OPERATORS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), "shift_left({}, {})".format),
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right({}, {})".format),
     **dict.fromkeys(("_to_copy", "clone", "expand", "scalar_tensor", "full_like"), "{}".format),
-    "nearest_bfloat16": "nearest_bfloat16({})".format,
+    **{
+        name: f"{name}({{}})".format
+        for name in ("nearest_bfloat16", "rough_reciprocal", "rough_sqrt")
+    },
+    "binade": "binade({}, {})".format,
 }
+
+_ROUGH: dict[str, Callable[..., str]] = {"div": "{} / {}".format, "sqrt": "rough_sqrt({})".format}
 
 # These take their operands in the dtype that the operands share, and not in the result's.
 _TESTS = (*_COMPARISONS, "isnan", "isinf", "signbit", *(n for n in OPERATORS if "logical" in n))
@@ -91,11 +97,17 @@ _PLACEMENT = ("dtype", "device", "layout", "non_blocking")
 
 
 def expression(
-    node: Node, name_of: Callable[[Node], str], number: Callable[[Any, str], str]
+    node: Node,
+    name_of: Callable[[Node], str],
+    number: Callable[[Any, str], str],
+    rough: bool = False,
 ) -> str:
     """The source of a pointwise node. `number` writes a constant of some Triton type."""
     name, args = _plain_form(node)
     working = working_dtype(node)
+    operators = (
+        OPERATORS | _ROUGH if rough and working == torch.float32 and not node.kwargs else OPERATORS
+    )
 
     def operand(value: Any) -> str | None:
         if isinstance(value, Node):
@@ -110,7 +122,7 @@ def expression(
 
     try:
         keywords = {key: operand(v) for key, v in node.kwargs.items() if key not in _PLACEMENT}
-        result = f"({OPERATORS[name](*map(operand, args), **keywords)})"
+        result = f"({operators[name](*map(operand, args), **keywords)})"
     except (KeyError, TypeError, IndexError):
         raise Unsupported(f"the rule uses {node.op}, which has no Triton translation") from None
     if node.dtype == torch.bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from static_optim.program.graph import Kind, Node, Program, ancestry
+from static_optim.rules.state import PARAM
 
 
 class Spill(NamedTuple):
@@ -78,6 +79,8 @@ def spill_for(consumer: Node, operand: Node) -> Spill | None:
 
 def lacking(operand: Node, node: Node) -> tuple[tuple[int, int], ...]:
     """The runs of dimensions that broadcast an operand, each with the elements after it."""
+    if operand.blockwise or node.blockwise:
+        return ()
     runs, run, inner = [], 1, 1
     for own, size in zip(
         (*operand.shape[::-1], *[1] * len(node.shape)), node.shape[::-1], strict=False
@@ -130,7 +133,7 @@ def split(program: Program) -> list[Stage]:
 
 
 def _size(program: Program, node: Node) -> int:
-    return 0 if program.any_shape else node.numel
+    return 0 if program.any_shape else (program.stored[PARAM] if node.blockwise else node).numel
 
 
 def _place_work(program: Program) -> tuple[list[Stage], dict[Node, int]]:

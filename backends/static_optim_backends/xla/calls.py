@@ -9,6 +9,7 @@ import torch
 import torch_xla
 from torch import Tensor
 from torch_xla.core import xla_builder
+from torch_xla.debug import metrics
 
 from static_optim import torch_private
 from static_optim.program.clock import Clock
@@ -52,18 +53,21 @@ class Called:
         return self._call(Schedule.sums, gradients, control)
 
     def _call(self, method: Any, gradients: Gradients, control: Control) -> Any:
-        if self._direct is not None:
-            with Float32Products():
-                return method(self._direct, gradients, control)
         grads = [gradients.tensors[index] for index in self._slots]
         inputs: list[Any] = [control.multiplier, control.skip, *grads]
         key = method, *[None if tensor is None else tensor.dtype for tensor in inputs]
-        inputs += [control.clock.count, *[settings.whole() for settings in self._settings]]
-        for slot in self._slots.values():
-            inputs.append(slot.param)
-            inputs += slot.state.values()
+        if self._direct is None:
+            inputs += [control.clock.count, *[settings.whole() for settings in self._settings]]
+            for slot in self._slots.values():
+                inputs.append(slot.param)
+                inputs += slot.state.values()
+            if key not in self._computations and self._falls_back(method, inputs):
+                self._direct = self._build(self._slots)
+        if self._direct is not None:
+            with Float32Products():
+                return method(self._direct, gradients, control)
         if key not in self._computations:
-            self._computations[key] = self._lower(method, inputs, len(gradients.tensors))
+            self._computations[key] = self._lower(method, inputs)
         lowered, arguments, written = self._computations[key]
         if lowered is None:
             return []
@@ -74,13 +78,14 @@ class Called:
             torch_private.increment_versions(targets)
         return results[len(targets) :]
 
-    def _lower(self, method: Any, inputs: list[Any], gradients: int) -> _Computation:
-        given = {
-            i: _placeholder(x) for i, x in enumerate(inputs) if x is not None and not x.is_meta
-        }
-        copies = [given[i].clone() if i in given else x for i, x in enumerate(inputs)]
-        versions = {index: torch_private.version(copies[index]) for index in given}
+    def _falls_back(self, method: Any, inputs: list[Any]) -> bool:
+        """Whether an operator runs on the CPU. On a placeholder that would kill the process."""
+        before = _fallbacks()
+        self._trace(method, [x if x is None else x.clone() for x in inputs], samples=True)
+        return _fallbacks() != before
 
+    def _trace(self, method: Any, copies: list[Any], samples: bool = False) -> Any:
+        """Run the schedule on stand-ins. With `samples`, for one slot of each kind."""
         multiplier, skip, *others = copies
         rest = iter(others)
         grads, count = {index: next(rest) for index in self._slots}, next(rest)
@@ -94,14 +99,31 @@ class Called:
             )
             for index, slot in self._slots.items()
         }
-        control = Control(Clock(count), multiplier, skip, None)
+        if samples:
+            kinds = {
+                (
+                    slot.task,
+                    slot.settings,
+                    slot.param.shape,
+                    slot.param.dtype,
+                    grads[index] is None,
+                ): index
+                for index, slot in slots.items()
+            }
+            slots = {index: slots[index] for index in kinds.values()}
+        gradients = Gradients([grads.get(index) for index in range(max(grads) + 1)])
         with Float32Products():
-            returned = method(
-                self._build(slots),
-                Gradients([grads.get(index) for index in range(gradients)]),
-                control,
+            return method(
+                self._build(slots), gradients, Control(Clock(count), multiplier, skip, None)
             )
 
+    def _lower(self, method: Any, inputs: list[Any]) -> _Computation:
+        given = {
+            i: _placeholder(x) for i, x in enumerate(inputs) if x is not None and not x.is_meta
+        }
+        copies = [given[i].clone() if i in given else x for i, x in enumerate(inputs)]
+        versions = {index: torch_private.version(copies[index]) for index in given}
+        returned = self._trace(method, copies)
         written = [i for i in given if torch_private.version(copies[i]) != versions[i]]
         if not (results := [copies[index] for index in written] + (returned or [])):
             return _Computation(None, [], [])
@@ -113,6 +135,12 @@ class Called:
         arguments.pop(-1, None)  # those that it does not read
         lowered = xla_builder.computation_from_module_proto("static_optim", context.hlo())
         return _Computation(lowered, [arguments[key] for key in sorted(arguments)], written)
+
+
+def _fallbacks() -> int:
+    return sum(
+        metrics.counter_value(name) for name in metrics.counter_names() if name.startswith("aten::")
+    )
 
 
 def _placeholder(tensor: Tensor) -> Tensor:

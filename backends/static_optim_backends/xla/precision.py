@@ -1,4 +1,4 @@
-"""True float32 products."""
+"""What torch_xla would lower worse: float32 products, and the bits of a float."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,8 @@ class Float32Products(TorchFunctionMode):
     ) -> Any:
         if func in _PRODUCTS and not kwargs and all(map(_is_float32_matrix, args)):
             return _precise_product(*args)
+        if func is Tensor.view and _reinterprets(*args):  # which would fall back to the CPU
+            return _BITCAST(args[0], to_type=xla_builder.Op.from_torch_type(args[1]))
         return func(*args, **(kwargs or {}))
 
 
@@ -30,6 +32,11 @@ _PRODUCTS = {
     for owner in (torch, Tensor, torch.ops.aten)
     for name in ("matmul", "mm", "bmm")
 } | {Tensor.__matmul__, torch.ops.aten.matmul.default}
+
+
+def _reinterprets(tensor: Tensor, dtype: Any = None, *sizes: Any) -> bool:
+    is_as_wide = isinstance(dtype, torch.dtype) and dtype.itemsize == tensor.dtype.itemsize
+    return is_as_wide and tensor.device.type == "xla"
 
 
 def _is_float32_matrix(tensor: Any) -> bool:
@@ -57,6 +64,7 @@ def _precise_product(left: Tensor, right: Tensor) -> Tensor:
     return product.reshape(*batch, rows, columns)
 
 
+_BITCAST = xla_op_registry.register("bitcast", lambda value, to_type: value.bitcast(to_type))
 _DOT = xla_op_registry.register(
     "precise_dot",
     lambda left, right: xla_builder.mkop("Dot", (left.op, right.op), precision_config="highest"),

@@ -142,22 +142,41 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple([span.stop - span.start for span in box])
 
 
-def placement_beside(param: Any, shape: tuple[int, ...]) -> Any:
-    """For a tensor that broadcasts against `param`: sharded wherever it has the same size."""
+def keeps_runs_whole(param: Any, run: int) -> bool:
+    """Whether each rank holds, of each row, whole runs of so many elements, and as many."""
+    cuts = [
+        (cut.dim, size)
+        for cut, size in zip(param.placements, param.device_mesh.shape, strict=True)
+        if not cut.is_replicate()
+    ]
+    across = math.prod(size for dim, size in cuts if dim == 1)
+    is_even = param.ndim > 1 and param.shape[1] % across == 0
+    return (
+        is_even
+        and {dim for dim, _ in cuts} <= {0, 1}
+        and math.prod(param.shape[1:]) % (run * across) == 0
+    )
+
+
+def placement_beside(param: Any, dims: set[int]) -> Any:
+    """Sharded like `param` in these dimensions, and in no others."""
     replicate = sys.modules[type(param).__module__].Replicate()
     return param.device_mesh, tuple(
-        cut if cut.is_replicate() or shape[cut.dim] == param.shape[cut.dim] else replicate
+        cut if cut.is_replicate() or cut.dim % param.ndim in dims else replicate
         for cut in param.placements
     )
 
 
-def empty_beside(param: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+def empty_beside(
+    param: Any, dims: set[int], shape: tuple[int, ...], dtype: torch.dtype | None
+) -> Tensor:
     """A DTensor of `shape`, placed by `placement_beside`."""
-    sizes = zip(shape, param.shape, local(param).shape, strict=True)
-    part = [held if size == whole else 1 for size, whole, held in sizes]
+    whole = layout_of(param)
+    cuts = [(axis, dim) for axis, dim in zip(whole.axes, whole.dims, strict=True) if dim in dims]
+    part = box_shape(Layout(shape, [axis for axis, _ in cuts], [dim for _, dim in cuts]).box)
     sharded = type(param).from_local(
         torch.empty(part, dtype=dtype, device=param.device),
-        *placement_beside(param, shape),
+        *placement_beside(param, dims),
         run_check=False,
         shape=torch.Size(shape),
         stride=torch.empty(shape, device="meta").stride(),

@@ -11,16 +11,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from static_optim.backends.dtensor import blocks
 from static_optim.backends.dtensor.collectives import gather, on_owners, sum_over_ranks
-from static_optim.backends.dtensor.layout import Axis, Layout, box_shape, layout_of
+from static_optim.backends.dtensor.layout import Axis, Layout, box_shape, is_dtensor, layout_of
 from static_optim.program.graph import Batched, Kind, Meeting, Node, Program, Shape, Source, aten
 from static_optim.program.meetings import Offer
 from static_optim.program.respelling import AMAX, AMIN, SUM
 from static_optim.program.slots import Slot
+from static_optim.rules.codes import block_scales, spread
 from static_optim.rules.matrices import orthogonalize
-from static_optim.rules.state import PARAM
+from static_optim.rules.state import PARAM, SCALES
 
 Cuts = tuple[int | None, ...]  # for each mesh axis of the parameter, the dimension that it cuts
 
@@ -40,9 +43,10 @@ def _minima(offers: list[Offer]) -> list[Tensor]:
 _COLLECTIVES = {SUM: _sums, AMAX: _maxima, AMIN: _minima}
 
 
-def needs_shapes(program: Program) -> bool:
-    """Only with shapes can a program tell an empty shard, which has no extreme."""
-    return any(node.op is not SUM for node in program.of_kind(Kind.REDUCTION))
+def needs_shapes(program: Program, slot: Slot) -> bool:
+    """Only with shapes can it tell an empty shard, which has no extreme, or where blocks begin."""
+    straddles = any(not is_dtensor(slot.state[name + SCALES]) for name, _ in slot.task.coded)
+    return straddles or any(node.op is not SUM for node in program.of_kind(Kind.REDUCTION))
 
 
 def on_shards(program: Program, slot: Slot) -> Program:
@@ -96,7 +100,9 @@ class _Cutter:
         if node.kind is Kind.SOURCE:
             name = PARAM if node.op == Source("grad") else node.op.key
             cuts = self.stored[name] if node.op.kind in ("stored", "grad") else self.whole
-            return self._placed(node, new, cuts)
+            return self._placed(node, new, cuts, blockwise=node.blockwise and cuts != self.whole)
+        if node.op in (spread, block_scales):
+            return self._in_blocks(node, new)
         if all(self.known[new(each)][1] == self.whole for each in node.operands):
             return self._placed(node, new, self.whole)
         shape, cuts = self.known[first := new(node.operands[0])]
@@ -139,6 +145,34 @@ class _Cutter:
         offers = [aligned(each, self.known[new(each)][1], 1) for each in node.operands]
         cuts = max(offers, key=lambda offer: sum(dim is not None for dim in offer))
         return self._placed(node, lambda each: self._as(new(each), aligned(each, cuts, -1)), cuts)
+
+    def _in_blocks(self, node: Node, new: Callable[[Node], Node]) -> Node:
+        scales, elements = node.args if node.op is spread else node.args[::-1]
+        cuts, scale_cuts = self.stored[PARAM], self.known[new(scales)][1]
+        part, layout = self._as(new(elements), cuts), self._layout(elements.shape, cuts)
+        if scale_cuts != self.whole:  # the shards are made of whole blocks
+            return self._placed(node, lambda each: part if each is elements else new(each), cuts)
+        if node.op is spread:
+            op = Batched(
+                spread, functools.partial(blocks.spread_over_part, layout, len(scales.shape))
+            )
+            return self._note(
+                Node(Kind.BATCHED, op, (new(scales),), (), node.dtype), node.shape, cuts
+            )
+        op = Batched(block_scales, functools.partial(blocks.scales_of_part, layout, node.shape))
+        largest = _completed(
+            Node(Kind.BATCHED, op, (part,), node.shape, torch.float32), AMAX, self.axes
+        )
+        cast = Node(
+            Kind.POINTWISE,
+            aten._to_copy.default,
+            (largest,),
+            (),
+            node.dtype,
+            False,
+            {"dtype": node.dtype},
+        )
+        return self._note(cast, node.shape, self.whole)
 
     def _reduction(self, node: Node, new: Callable[[Node], Node], shape: Shape, cuts: Cuts) -> Node:
         dims = node.args[1] or range(len(shape))
