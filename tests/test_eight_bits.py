@@ -71,9 +71,9 @@ def test_rounding_is_unbiased_over_steps_and_over_elements(holds):
     block = torch.linspace(0.01, 1, 32) * (torch.arange(32) % 2 * 2 - 1 if holds == "moment" else 1)
 
     def rounded(values, step):
-        (threshold,), _ = codes.thresholds(values, torch.tensor(step), 1)
+        word = codes.dither(values, torch.tensor(step), 0)
         like = torch.empty(len(values) // 32)
-        return codes.decode(holds, *codes.encode(holds, values, like, threshold)).view(-1, 32)
+        return codes.decode(holds, *codes.encode(holds, values, like, word)).view(-1, 32)
 
     over_steps = torch.cat([rounded(block, step) for step in range(1500)])
     for samples in (over_steps, rounded(block.repeat(1500), 1)):
@@ -85,18 +85,17 @@ def test_rounding_is_unbiased_over_steps_and_over_elements(holds):
 def test_a_residual_has_8_more_bits_and_never_moves_its_weight(dtype):
     exact = torch.randn(4096, generator=torch.Generator().manual_seed(0))
     exact = torch.cat([exact, torch.tensor([0, 1 - 1e-4, -1 - 1e-4, 1e-6, 2.0])])
-    weight, residual = codes.split_residual(exact, dtype, torch.tensor(0.5))
+    weight, residual = codes.split_residual(exact, dtype, torch.tensor(codes.NEAREST).int())
     assert_identical(weight, weight.to(dtype).float())
     error = (codes.with_residual(weight, residual, dtype) - exact).abs()
     assert (error <= exact.abs().clamp(min=2**-14) * torch.finfo(dtype).eps / 512).all()
 
     weights = torch.tensor([0, 1, -1, 2 - torch.finfo(dtype).eps, 0.3, torch.inf]).to(dtype).float()
     every_code = torch.arange(-128, 128, dtype=torch.int8)[:, None]
-    for threshold in (0.0, 1023 / 1024):
+    for word in (0, 255):
         stale = codes.with_residual(weights, every_code, dtype)
-        kept = codes.split_residual(stale, dtype, torch.tensor(threshold))[0].to(dtype).float()
-        assert_identical(kept[:, :-1], weights[:-1].expand(256, -1))
-        assert_identical(stale[:, -1], weights[-1].expand(256))
+        kept = codes.split_residual(stale, dtype, torch.tensor(word).int())[0].to(dtype).float()
+        assert_identical(kept, weights.expand(256, -1))
 
 
 def test_what_state_says_decides_how_it_is_stored():

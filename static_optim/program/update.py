@@ -93,17 +93,20 @@ def _encoded(
     values: Tensors, tensors: Tensors, step: Tensor, coded: tuple[tuple[str, str], ...]
 ) -> Tensors:
     weight, encoded = tensors[PARAM], {}
-    fine, coarse = codes.thresholds(weight, step, len(coded))
+    # State of one kind goes by the same bits of a word, and so takes a word of its own.
+    kinds = [holds == "moment" for _, holds in coded]
+    streams = [kinds[:index].count(kind) for index, kind in enumerate(kinds)]
+    words = [codes.dither(weight, step, stream) for stream in range(1 + max([0, *streams]))]
     for index, (name, holds) in enumerate(coded):
         if name in values:
             value = torch.where(
                 torch.ones_like(weight, dtype=torch.bool), values[name].float(), 0.0
             )  # may be one number
-            pair = codes.encode(holds, value, tensors[name + SCALES], fine[index])
+            pair = codes.encode(holds, value, tensors[name + SCALES], words[streams[index]])
             encoded[name + CODES], encoded[name + SCALES] = pair
     if PARAM in values and RESIDUAL_CODES in tensors:
         nearest, encoded[RESIDUAL_CODES] = codes.split_residual(
-            values[PARAM].float(), weight.dtype, coarse
+            values[PARAM].float(), weight.dtype, words[0]
         )
         encoded[PARAM] = nearest.to(weight.dtype)
     return encoded

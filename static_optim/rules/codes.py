@@ -1,7 +1,7 @@
 """Storing state in 8 bits (after FlashOptim, arXiv 2602.23349), rounded without bias.
 
-A block is a run of 32 elements in row-major order, and has one bfloat16 scale. A `threshold` is a
-number in [0, 1) for each element. Uniform ones make the expected code the exact one.
+A block is a run of 32 elements in row-major order, and has one bfloat16 scale. A `word` is 30
+random bits for each element. A residual, a moment and a second moment each go by other bits of it.
 """
 
 import math
@@ -18,8 +18,7 @@ BLOCK = 32
 LEAST_SCALE = 2.0**-110  # whose reciprocal is far from overflowing
 MULTIPLIERS = 0x2C1B3C6D, 0x297A2D39, 0x7FEB352D  # odd, and under 2^31 so that no product overflows
 
-# Of each half dtype: a 256th of the spacing of its numbers from 1 to 2, and its least normal number
-_RESIDUAL_GRIDS = {torch.bfloat16: (2.0**-15, 2.0**-100), torch.float16: (2.0**-18, 2.0**-14)}
+NEAREST = 0x20008080  # the word with which everything is rounded to the nearest code
 
 
 def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -40,52 +39,54 @@ def decode(holds: str, codes: Tensor, scales: Tensor) -> Tensor:
     return size * size if holds == "second moment" else size
 
 
-def encode(
-    holds: str, value: Tensor, old_scales: Tensor, threshold: Tensor
-) -> tuple[Tensor, Tensor]:
+def encode(holds: str, value: Tensor, old_scales: Tensor, word: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and scales. A NaN or an infinity becomes the scale, and so shows in its whole block."""
     size = rough_sqrt(value) if holds == "second moment" else value.abs()
     scales = block_scales(size, old_scales)
     scale = spread(scales, size)
     if holds == "moment":  # finer near 0, where most are
-        level = 254 * value * rough_reciprocal(scale + size) + (threshold + 128)
+        from_128_to_129 = from_bits(word & 0xFFFF | 0x43000000)
+        level = value * rough_reciprocal(size * (1 / 254) + scale * (1 / 254)) + from_128_to_129
         return (level.int().clamp(max=255) - 128).to(torch.int8), scales
 
     # What is not 0 never becomes 0: a first moment's rounding error may be divided by it.
-    level = size * (255 * rough_reciprocal(scale))
-    below = level.int()
-    low = below.float()
-    if holds == "second moment":  # unbiased in the moment, not in its root
-        rises = (level - low) * (level + low) > threshold * torch.minimum(2 * low + 1, 3 * low)
+    level, unit = size * (255 * rough_reciprocal(scale)), 2.0**-30
+    low = (below := level.int()).float()
+    if holds == "second moment":  # unbiased in the moment, and not in its root
+        gap = torch.minimum(low * (2 * unit) + unit, low)
+        rises = level * level > word.float() * gap + low * low
     else:
-        rises = level - low > threshold * low.clamp(max=1)
-    return (below + rises.int()).clamp(max=255).to(torch.uint8), scales
+        rises = level > word.float() * low.clamp(max=unit) + low
+    return torch.where(rises, below + 1, below).clamp(max=255).to(torch.uint8), scales
 
 
-# A half-precision weight's residual, in 256ths of the spacing there
+# A half-precision weight's residual, in 256ths of the spacing there. A code is too small to move a
+# weight, so one that is left from another weight does no harm.
 
 
 def with_residual(weight: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """No code is large enough to move a weight, so one left from another weight does no harm."""
-    (unit, least), code = _RESIDUAL_GRIDS[dtype], codes.float()
+    if dtype == torch.bfloat16:  # the upper half of a float32, which the code continues
+        exact = from_bits(as_bits(weight) + codes.int() * 256)
+        return torch.where(exact.isnan(), weight, exact)  # past 0 or infinity
+    code = codes.float()
     towards = weight + code * (weight.abs() * 2.0**-20)  # the spacing halves below a power of 2
-    return weight + code * (unit * binade(towards, least if dtype == torch.float16 else 0.0))
+    return weight + code * _float16_unit(towards)
 
 
-def split_residual(exact: Tensor, dtype: torch.dtype, threshold: Tensor) -> tuple[Tensor, Tensor]:
-    """A weight that `dtype` holds exactly, and its codes. A tie goes to the greater weight."""
-    (unit, least), nearest = _RESIDUAL_GRIDS[dtype], round_to_nearest(exact, dtype)
-    start = binade(exact, least)
-    level = ((exact - nearest) * rough_reciprocal(start) * (1 / unit) + (threshold + 128)).int()
-    weight = torch.where(level == 256, nearest + 256 * unit * start, nearest)
+def split_residual(exact: Tensor, dtype: torch.dtype, word: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight that `dtype` holds exactly, and its codes."""
+    if dtype == torch.bfloat16:
+        bits = torch.where(exact.isnan(), 0x7FC00000, as_bits(exact)) + (word & 255) + 0x8000
+        weight, level = from_bits(bits & -0x10000), bits >> 8
+    else:
+        nearest, unit = round_to_nearest(exact, dtype), _float16_unit(exact)
+        level = ((exact - nearest) * rough_reciprocal(unit) + ((word & 255) * 2.0**-8 + 128)).int()
+        weight = torch.where(level == 256, nearest + 256 * unit, nearest)
     return weight, ((level & 255) - 128).to(torch.int8)
 
 
-def thresholds(like: Tensor, step: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
-    """`count` fine ones, and one of 10 bits, which a residual's level takes without rounding."""
-    words = [dither(like, step, stream) for stream in range(max(1, (count + 1) // 2))]
-    fine = [(word & (2**bits - 1)).float() * 2.0**-bits for word in words for bits in (30, 20)]
-    return fine[:count], (words[0] & 1023).float() * 2.0**-10
+def _float16_unit(value: Tensor) -> Tensor:
+    return from_bits(as_bits(value) & 0x7F800000).clamp(2.0**-14, 2.0**16) * 2.0**-18
 
 
 # What backends lower. To a kernel each is pointwise.
@@ -117,8 +118,8 @@ def scales_in_rows(sizes: Tensor) -> Tensor:
 
 def rounded_up(sizes: Tensor) -> Tensor:
     """What rounding has left a few bits above a scale keeps that scale."""
-    bits = (sizes.clamp(min=LEAST_SCALE).view(torch.int32) & 0x7FFFFFFF).clamp(max=0x7FC00000)
-    return ((bits + 0xFFF0) & 0x7FFF0000).view(torch.float32).to(torch.bfloat16)
+    bits = (as_bits(sizes.clamp(min=LEAST_SCALE)) & 0x7FFFFFFF).clamp(max=0x7FC00000)
+    return from_bits((bits + 0xFFF0) & 0x7FFF0000).to(torch.bfloat16)
 
 
 @primitive
@@ -137,9 +138,13 @@ def hashed(index: Tensor, step: Tensor, stream: int) -> Tensor:
 
 
 @primitive
-def binade(value: Tensor, least: float) -> Tensor:
-    """The greatest power of 2 that is no more than the magnitude, from `least` to 2^126."""
-    return (value.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(least, 2.0**126)
+def as_bits(value: Tensor) -> Tensor:
+    return value.view(torch.int32)
+
+
+@primitive
+def from_bits(bits: Tensor) -> Tensor:
+    return bits.view(torch.float32)
 
 
 @primitive
@@ -153,4 +158,4 @@ def rough_sqrt(value: Tensor) -> Tensor:
     return value.sqrt()
 
 
-PRIMITIVES = spread, block_scales, dither, binade, rough_reciprocal, rough_sqrt
+PRIMITIVES = spread, block_scales, dither, as_bits, from_bits, rough_reciprocal, rough_sqrt

@@ -108,7 +108,11 @@ def converted(
 
 def _encoded(spec: State, value: Tensor) -> tuple[Tensor, Tensor]:
     like = value.new_empty(codes.scales_shape(value.shape))
-    return codes.encode(str(spec.holds), value.float(), like, value.new_tensor(0.5).float())
+    return codes.encode(str(spec.holds), value.float(), like, _nearest(value))
+
+
+def _nearest(like: Tensor) -> Tensor:
+    return torch.full_like(like, codes.NEAREST, dtype=torch.int32)
 
 
 def _other_residual(residual: Tensor, weight: Tensor) -> tuple[Tensor]:
@@ -116,8 +120,8 @@ def _other_residual(residual: Tensor, weight: Tensor) -> tuple[Tensor]:
     if residual.dtype == torch.int8:
         difference = codes.with_residual(wide, residual, weight.dtype) - wide
         return (difference.nan_to_num(0.0),)
-    nearest, new = codes.split_residual(wide + residual, weight.dtype, wide.new_tensor(0.5))
-    return (torch.where(nearest == wide, new, torch.where(residual > 0, 127, 0).to(torch.int8)),)
+    nearest, new = codes.split_residual(wide + residual, weight.dtype, _nearest(wide))
+    return (torch.where(nearest == wide, new, 0),)  # otherwise a tie, or another weight's
 
 
 def _in_pieces(function: Any, *tensors: Tensor) -> list[Tensor]:

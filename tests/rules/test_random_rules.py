@@ -63,7 +63,6 @@ def test_the_rules_use_every_operator():
     assert OPERATORS.keys() - used <= {
         "expand",
         "nearest_bfloat16",
-        "binade",
         "rough_reciprocal",
         "rough_sqrt",
     }

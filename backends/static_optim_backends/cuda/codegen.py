@@ -252,6 +252,10 @@ class _Writer:
                 place = f"at({partials}, {dtype}) + {index} * tl.num_programs(0) + tl.program_id(0)"
                 self.body.append(f'tl.store({place}, reduced({terms}, "{name}", 0))')
 
+        if self.is_rough:
+            # Threads share scales, so all must read before any writes. It also keeps the compiler
+            # from putting off some loads until the others have been worked on.
+            self.loads.append("tl.debug_barrier()")
         if self.program.any_shape:
             self.launch.programs = None
             tensor = "tl.load(at(owners, tl.int32) + program)"
@@ -356,7 +360,8 @@ class _Writer:
         if (key := (node, runs) if runs else node) in self._variables:
             return self._variables[key]
         if node.per_tensor:
-            return self._assign(key, _load(self._shared(node), self._dtype_of(node), node.dtype))
+            text = _load(self._shared(node), self._dtype_of(node), node.dtype)
+            return self._assign(key, text, is_load=self.is_rough)
         address, dtype, name = self._address(node)
         if runs:
             _require_small(consumer)

@@ -184,16 +184,13 @@ def load_scales(
 @triton.jit
 def store_scales(address: tl.tensor, start: tl.tensor, count: tl.tensor, scales: tl.tensor) -> None:
     blocks = tl.arange(0, scales.shape[0])
-    tl.debug_barrier()  # other threads may not have read the old ones yet
     tl.store(at(address, tl.bfloat16) + start // BLOCK + blocks, scales, blocks * BLOCK < count)
 
 
 @triton.jit
 def block_scales(sizes: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Unsigned bits order as sizes do, and put a NaN last."""
-    bits = tl.where(mask, tl.abs(sizes), 0.0).to(tl.uint32, bitcast=True)
-    largest = tl.max(tl.reshape(bits, (sizes.shape[0] // BLOCK, BLOCK)), 1)
-    size = largest.to(tl.float32, bitcast=True)
+    blocks = tl.reshape(tl.where(mask, sizes, 0.0), (sizes.shape[0] // BLOCK, BLOCK))
+    size = reduced(blocks, "amax", 1) if IS_INTERPRETED else tl.reduce(blocks, 1, maximum)
     bits = tl.minimum(maximum(size, LEAST_SCALE).to(tl.uint32, bitcast=True), 0x7FC00000)
     return ((bits + 0xFFF0) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
@@ -212,12 +209,6 @@ def dither(
     bits = offsets.to(tl.uint32) * FIRST + (start.to(tl.uint32) * FIRST + key)
     bits = (bits ^ (bits >> 16)) * THIRD
     return ((bits ^ (bits >> 15)) & 0x3FFFFFFF).to(tl.int32)
-
-
-@triton.jit
-def binade(a: tl.tensor, least: tl.tensor) -> tl.tensor:
-    bits = tl.minimum(a.to(tl.uint32, bitcast=True) & 0x7F800000, 0x7E800000)
-    return tl.maximum(bits, least.to(tl.uint32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

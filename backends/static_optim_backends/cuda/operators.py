@@ -86,10 +86,12 @@ OPERATORS: dict[str, Callable[..., str]] = {
         name: f"{name}({{}})".format
         for name in ("nearest_bfloat16", "rough_reciprocal", "rough_sqrt")
     },
-    "binade": "binade({}, {})".format,
 }
 
-_ROUGH: dict[str, Callable[..., str]] = {"div": "{} / {}".format, "sqrt": "rough_sqrt({})".format}
+_ROUGH: dict[str, Callable[..., str]] = {
+    "div": "{} * rough_reciprocal({})".format,
+    "sqrt": "rough_sqrt({})".format,
+}
 
 # These take their operands in the dtype that the operands share, and not in the result's.
 _TESTS = (*_COMPARISONS, "isnan", "isinf", "signbit", *(n for n in OPERATORS if "logical" in n))
@@ -104,6 +106,8 @@ def expression(
 ) -> str:
     """The source of a pointwise node. `number` writes a constant of some Triton type."""
     name, args = _plain_form(node)
+    if name in ("as_bits", "from_bits"):
+        return f"{name_of(args[0])}.to({DTYPES[node.dtype]}, bitcast=True)"
     working = working_dtype(node)
     operators = (
         OPERATORS | _ROUGH if rough and working == torch.float32 and not node.kwargs else OPERATORS
