@@ -25,6 +25,7 @@ from static_optim_backends.cuda.operators import DTYPES, cast, expression, liter
 from static_optim_backends.cuda.stages import Stage, Sweep, lacking, spill_for, split
 
 BLOCK = 1024  # elements for each program of a sweep
+CODED_BLOCK = 512  # with 8-bit state, where threads wait for each other and small teams wait less
 # A tensor's row in the table starts with these, and goes on with the address of each stored tensor.
 COLUMNS = ("<numel>", "<first block>", "<whole numel>", "<settings>")
 ARGUMENTS = ("table", "grads", "owners", "scalars", "numbers", "multiplier", "skip", "steps_taken")
@@ -113,6 +114,11 @@ class Kernels:
     numbers: list[int]
     grad_dtype: torch.dtype
     strides: dict[str, Shape]
+    is_coded: bool  # some state is in 8-bit blocks
+
+    @property
+    def block(self) -> int:
+        return CODED_BLOCK if self.is_coded else BLOCK
 
     @functools.cached_property
     def segment_ends(self) -> list[int]:
@@ -139,7 +145,8 @@ def generate(program: Program, grad_dtype: torch.dtype, strides: Strides) -> Ker
     stages = split(program)
     if unknown := {node.dtype for node in program.nodes} - DTYPES.keys():
         raise Unsupported(f"the rule computes in {unknown.pop()}")
-    kernels = Kernels([], {}, [0], grad_dtype, dict(strides))
+    is_coded = any(node.blockwise for node in program.stored.values())
+    kernels = Kernels([], {}, [0], grad_dtype, dict(strides), is_coded)
     exports = [_exports(stage) for stage in stages]
     doubles = {
         x
@@ -197,8 +204,6 @@ class _Writer:
         self.launch = Launch()
         self.has_wide_elements = False  # Triton 3.6 can fail to vectorise these beside others
         self.is_sweep = False
-        # Beside 8-bit state, the last bit of a quotient is not worth a fifth of the kernel's work.
-        self.is_rough = any(node.blockwise for node in program.stored.values())
         self.columns = [*COLUMNS, *program.stored]
         self.addresses: dict[str, str] = {}  # how to work each out, and its variable
         self.loads: list[str] = []
@@ -225,7 +230,7 @@ class _Writer:
         return self._finish("program", _SCALARS, body=_indent(self.body, 2))
 
     def sweep(self, size: int, sweep: Sweep) -> Launch:
-        self.is_sweep = True
+        self.is_sweep, self.launch.warps = True, self.kernels.block // 256
         values = [self._value(node) for node in sweep.values]
         for spill, value in zip(sweep.spills, values, strict=False):
             self.launch.results[spill] = spill.node.shape, spill.dtype
@@ -252,16 +257,16 @@ class _Writer:
                 place = f"at({partials}, {dtype}) + {index} * tl.num_programs(0) + tl.program_id(0)"
                 self.body.append(f'tl.store({place}, reduced({terms}, "{name}", 0))')
 
-        if self.is_rough:
-            # Threads share scales, so all must read before any writes. It also keeps the compiler
-            # from putting off some loads until the others have been worked on.
-            self.loads.append("tl.debug_barrier()")
+        if self.kernels.is_coded:
+            # The loads that are needed last go first, and the rest cannot overtake them. Threads
+            # share scales, so all must have read them before any writes.
+            self.loads = [*reversed(self.loads), "tl.debug_barrier()"]
         if self.program.any_shape:
             self.launch.programs = None
             tensor = "tl.load(at(owners, tl.int32) + program)"
             first_block, numel = self._cell("<first block>"), self._cell("<numel>")
         else:
-            self.launch.programs = -(-size // BLOCK)
+            self.launch.programs = -(-size // self.kernels.block)
             blocks, numel = self._size(self.launch.programs, 32), self._size(size)
             tensor, first_block = f"program // {blocks}", f"(tensor * {blocks}).to(tl.int64)"
         whole = [name for name in self.addresses.values() if "whole" in name]
@@ -269,7 +274,7 @@ class _Writer:
         return self._finish(
             tensor,
             _SWEEP,
-            block=BLOCK,
+            block=self.kernels.block,
             first_block=first_block,
             numel=numel,
             combined=" | ".join(whole) if whole and not self.has_wide_elements else "1",
@@ -337,7 +342,9 @@ class _Writer:
                 continue
             name_of = functools.partial(self._operand, node)
             self._assign(
-                node, self._by_position(node) or expression(node, name_of, literal, self.is_rough)
+                node,
+                self._by_position(node)
+                or expression(node, name_of, literal, self.kernels.is_coded),
             )
         return self._operand(wanted, wanted)
 
@@ -361,18 +368,22 @@ class _Writer:
             return self._variables[key]
         if node.per_tensor:
             text = _load(self._shared(node), self._dtype_of(node), node.dtype)
-            return self._assign(key, text, is_load=self.is_rough)
+            return self._assign(key, text)
         address, dtype, name = self._address(node)
         if runs:
             _require_small(consumer)
         if node.blockwise and self.is_sweep:
             return self._assign(
-                key, f"load_scales({self._part(address)}, start, count, {BLOCK})", is_load=True
+                key,
+                f"load_scales({self._part(address)}, start, count, {self.kernels.block})",
+                is_load=True,
             )
         if node.blockwise:
             place = f"at({self._part(address)}, tl.bfloat16) + offsets // {codes.BLOCK}, mask"
         else:
             place = f"{self._pointer(address, dtype, name, runs)}, mask"
+            if self.kernels.is_coded and self.is_sweep:  # or the compiler would put some loads off
+                place += ", volatile=True"
         return self._assign(key, _load(place, dtype, node.dtype), is_load=True)
 
     def _address(self, node: Node) -> tuple[str, torch.dtype, str]:

@@ -88,6 +88,7 @@ OPERATORS: dict[str, Callable[..., str]] = {
     },
 }
 
+# Beside 8-bit state, the last bit of these is not worth a fifth of the kernel's work.
 _ROUGH: dict[str, Callable[..., str]] = {
     "div": "{} * rough_reciprocal({})".format,
     "sqrt": "rough_sqrt({})".format,

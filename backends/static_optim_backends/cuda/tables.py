@@ -9,7 +9,7 @@ from static_optim.backends.plain import part_of
 from static_optim.program.graph import Kind, Program
 from static_optim.program.slots import Slot
 from static_optim.rules.state import PARAM
-from static_optim_backends.cuda.codegen import BLOCK, Kernels, Launch
+from static_optim_backends.cuda.codegen import Kernels, Launch
 from static_optim_backends.cuda.launch import Addresses, integers, upload
 
 
@@ -19,7 +19,7 @@ class Tables:
     def __init__(self, slots: list[Slot], program: Program, kernels: Kernels) -> None:
         self.device = device = part_of(slots[0], PARAM).device
         numels = [part_of(slot, PARAM).numel() for slot in slots]
-        starts = [0, *accumulate(-(-numel // BLOCK) for numel in numels)]
+        starts = [0, *accumulate(-(-numel // kernels.block) for numel in numels)]
         used = {node.op.key for node in program.of_kind(Kind.SOURCE)} | program.outputs.keys()
         cells = []
         for slot, numel, start in zip(slots, numels, starts, strict=False):
