@@ -25,7 +25,7 @@ from static_optim_backends.cuda.operators import DTYPES, cast, expression, liter
 from static_optim_backends.cuda.stages import Stage, Sweep, lacking, spill_for, split
 
 BLOCK = 1024  # elements for each program of a sweep
-CODED_BLOCK = 512  # with 8-bit state, where threads wait for each other and small teams wait less
+CODED_BLOCK = 256  # with 8-bit state, whose threads wait for each other: one warp waits least
 # A tensor's row in the table starts with these, and goes on with the address of each stored tensor.
 COLUMNS = ("<numel>", "<first block>", "<whole numel>", "<settings>")
 ARGUMENTS = ("table", "grads", "owners", "scalars", "numbers", "multiplier", "skip", "steps_taken")
