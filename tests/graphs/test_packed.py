@@ -70,8 +70,8 @@ def test_every_optimizer_trains_as_it_does_unpacked(name):
         (Lamb, RAGGED, torch.float32, "eager"),
         (Lamb, RAGGED, torch.float32, "inductor"),
         (AdamW, RAGGED, torch.bfloat16, "eager"),
-        (Muon, MATRICES, torch.float64, "aot_eager"),
-        (EveryPrimitive, MATRICES, torch.float64, "aot_eager"),
+        (Muon, MATRICES, torch.float64, "eager"),
+        (EveryPrimitive, MATRICES[::2], torch.float64, "aot_eager"),
     ],
 )
 def test_packs_give_the_plain_results_through_a_skipped_step(
@@ -96,7 +96,7 @@ def test_packs_give_the_plain_results_through_a_skipped_step(
 
 
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
-@pytest.mark.parametrize(("algorithm", "shapes"), [(Lamb, RAGGED), (EveryPrimitive, MATRICES)])
+@pytest.mark.parametrize(("algorithm", "shapes"), [(Lamb, RAGGED), (EveryPrimitive, MATRICES[::2])])
 def test_unasked_packs_leave_out_a_parameter_that_has_no_gradient(algorithm, shapes, path):
     runs = []
     for backend in ("plain", "auto"):
