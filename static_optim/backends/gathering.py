@@ -47,7 +47,8 @@ def _scatter(tensors: list[Tensor], rows: Tensor, first: int, pads: bool, vector
         _with_padding(tensors, rows.shape[1]) if pads else tensors,
         rows[first:].reshape(-1),
     )
-    if vectors:  # which need no views
+    # Vectors need no views, but that operator pins host memory, which a CUDA graph may forbid.
+    if vectors and not (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
         sizes = list(map(Tensor.numel, parts))
         torch.split_with_sizes_copy(flat[: sum(sizes)], sizes, out=parts)
     else:
