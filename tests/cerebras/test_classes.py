@@ -77,8 +77,8 @@ def test_arguments_as_modelzoo_passes_them():
     cstorch.compile(model)
     optimizer = backend.StaticKFAC(params=model.parameters(), state_dtype="bfloat16")
     assert optimizer.state[model.weight]["momentum_buffer"].dtype == torch.bfloat16
-    with pytest.raises(ValueError, match=r"state_dtype must be .* got 'int8'"):
-        backend.StaticLamb(model.parameters(), state_dtype="int8")
+    with pytest.raises(ValueError, match=r"state_dtype must be .* got 'float16'"):
+        backend.StaticLamb(model.parameters(), state_dtype="float16")
 
 
 def test_only_our_optimizers_can_be_derived():
