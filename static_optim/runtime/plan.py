@@ -62,8 +62,6 @@ class Plan:
         self._outline = outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
         self._ordinary = all(map(is_ordinary, self.params))
-        self._kinds = [(param.dtype, param.device) for param in self.params]
-        self._is_on_xla = all(device.type == "xla" for _, device in self._kinds)
         self._watch: Any = None
         self._checked: list[bytes] | None = None  # the snapshot that last passed the checks
         if self._ordinary:
@@ -99,9 +97,6 @@ class Plan:
         if any(param.grad is not None for param in self.idle):
             return None
         tensors = [param.grad for param in self.params]
-        if self._is_on_xla and self.has_run:  # shapes are costly to ask for, and XLA checks them
-            kinds = [(param.dtype, param.device) for param in self.params]
-            return Gradients(tensors) if kinds == self._kinds else None
         if self._ordinary and self._regular(*tensors) and self._unchanged(*self.params):
             return Gradients(tensors, regular=True) if self._unmoved() else None
         if list(map(_describe, self.params)) != self._descriptions:

@@ -199,3 +199,16 @@ def test_a_rule_that_falls_back_to_the_cpu_is_slow_but_right():
         runs.append([param.cpu() for param in params])
     assert metrics.executed_fallback_ops()
     torch.testing.assert_close(*runs)
+
+
+def test_a_parameter_resized_during_training_is_refused_before_anything_changes():
+    params = matrices(2)
+    optimizer = AdamW(params)
+    optimizer.step()
+    torch_xla.sync()
+    before = params[0].cpu()
+    params[1].grad, params[1].data = None, torch.ones(4, 5).to("xla")
+    params[1].grad = torch.ones(4, 5).to("xla")
+    with pytest.raises(ValueError, match="has shape"):
+        optimizer.step()
+    assert torch.equal(params[0].cpu(), before)
