@@ -46,7 +46,7 @@ def advance(
     return narrow(after, tensors, step, task.coded)
 
 
-def widen(tensors: Tensors, coded: tuple[tuple[str, str], ...] = ()) -> Tensors:
+def widen(tensors: Tensors, coded: tuple[tuple[str, str], ...]) -> Tensors:
     """Stored tensors in at least float32, with the weight's residual added back."""
     wide = {
         name: tensor.to(compute_dtype(tensor.dtype)) if tensor.dtype in HALF_DTYPES else tensor
@@ -99,9 +99,10 @@ def _encoded(
     words = [codes.dither(weight, step, stream) for stream in range(1 + max([0, *streams]))]
     for index, (name, holds) in enumerate(coded):
         if name in values:
+            # A rule may give one number for all, and `expand` would tie the program to a shape.
             value = torch.where(
                 torch.ones_like(weight, dtype=torch.bool), values[name].float(), 0.0
-            )  # may be one number
+            )
             pair = codes.encode(holds, value, tensors[name + SCALES], words[streams[index]])
             encoded[name + CODES], encoded[name + SCALES] = pair
     if PARAM in values and RESIDUAL_CODES in tensors:

@@ -122,12 +122,12 @@ class Checkpoint:
                 continue
             held = state.entry(param)
             held.drop(held.keys() - specs.keys())
-            for name in saved.keys() - as_saved(specs, saved, param).keys() - RESIDUALS:
+            theirs = as_saved(specs, saved, param)
+            for name in saved.keys() - theirs.keys() - RESIDUALS:
                 held[name] = _copied(saved[name], param.device)
             if STEP in saved or STEP in held:
                 conform(held, specs, param)
                 held.own = tuple(specs)
-                theirs = as_saved(specs, saved, param)
                 writes += [
                     (held[name], saved.get(name, initial_value(specs[name])))
                     for name in specs
