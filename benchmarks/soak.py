@@ -55,7 +55,10 @@ def memory(device: torch.device) -> tuple[int, int]:
 def soak(name: str, compiled: bool, steps: int, device: torch.device) -> Result:
     torch.manual_seed(0)
     # Muon and Sinkhorn take matrices only.
-    layers = [nn.Embedding(32, 16), nn.Linear(16, 16, bias=name not in ("Muon", "Sinkhorn"))]
+    layers = [
+        nn.Embedding(32, 16),
+        nn.Linear(16, 16, bias=name not in ("Muon", "NorMuon", "Sinkhorn")),
+    ]
     model = nn.Sequential(*layers, nn.Tanh(), nn.Linear(16, 32, bias=False)).to(device)
     takes_model = hasattr(getattr(static_optim, name), "attach")
     optimizer = exported_optimizers()[name](model if takes_model else model.parameters())

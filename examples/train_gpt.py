@@ -8,6 +8,8 @@ python examples/train_gpt.py --config examples/configs/lamb_tags.yaml
 import argparse
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +35,7 @@ SETTINGS = {
     "Adam": dict(lr=5e-3),
     "Adamax": dict(lr=2e-2),
     "AdamW": dict(lr=5e-3),
+    "AdEMAMix": dict(lr=5e-3),
     "ASGD": dict(lr=0.3),
     "Hadron": dict(lr=5e-2),
     "Hybrid": dict(lr=1e-2),
@@ -41,11 +44,15 @@ SETTINGS = {
     "Lion": dict(lr=1e-3),
     "Muon": dict(lr=1e-2, adjust_lr_fn="match_rms_adamw"),
     "NAdam": dict(lr=1e-2),
+    "NorMuon": dict(lr=1e-2, adjust_lr_fn="match_rms_adamw"),
+    "Prodigy": dict(lr=1.0, d0=1e-4),
     "RAdam": dict(lr=2e-2),
     "RMSprop": dict(lr=3e-3),
     "Rprop": dict(lr=1e-3, step_sizes=(1e-3, 1e-2)),
+    "ScheduleFreeAdamW": dict(lr=1e-2),
     "SGD": dict(lr=0.05, momentum=0.9),
     "Sinkhorn": dict(lr=1e-2),
+    "SOAP": dict(lr=1e-2),
     "SophiaG": dict(lr=1e-3, bs=BATCH_SIZE * CONTEXT),
 }
 
@@ -64,13 +71,13 @@ def build_optimizers(name: str, model: GPT, lr: float | None) -> list[Optimizer]
     if name in ("Hadron", "Hybrid", "KFAC"):
         return [algorithm(model, **settings)]
     params = list(model.named_parameters())
-    if name not in ("Muon", "Sinkhorn"):
+    if name not in ("Muon", "NorMuon", "Sinkhorn"):
         return [algorithm(params, **settings)]
 
     # Muon is for the blocks' matrices and Sinkhorn for the others. AdamW takes the rest.
     matrices = {key for key, param in params if param.ndim == 2}
     hidden = {key for key in matrices if key.startswith("blocks.")}
-    own = hidden if name == "Muon" else matrices - hidden
+    own = matrices - hidden if name == "Sinkhorn" else hidden
     return [
         algorithm([(key, param) for key, param in params if key in own], **settings),
         static_optim.AdamW(
@@ -126,7 +133,8 @@ def train(
         if not math.isfinite(losses.training[step]):
             raise SystemExit(f"The loss is {loss.item()} at step {step}: lower the learning rate.")
         if (step + 1) % 50 == 0 or step + 1 == args.steps:
-            losses.validation[step + 1] = evaluate(model, *held_out)
+            with averaged(optimizers[0]):
+                losses.validation[step + 1] = evaluate(model, *held_out)
             progress.set_postfix(validation=f"{losses.validation[step + 1]:.3f}")
     return losses
 
@@ -137,6 +145,14 @@ def estimate_hessian(optimizer: SophiaG, model: GPT, inputs: Tensor) -> None:
         optimizer.sampled_label_loss(model(inputs)).backward()
         optimizer.schedule_hessian_update()
         optimizer.zero_grad()
+
+
+@contextmanager
+def averaged(optimizer: Optimizer) -> Iterator[None]:
+    """A schedule-free optimizer is evaluated with the average of its weights."""
+    getattr(optimizer, "eval", lambda: None)()
+    yield
+    getattr(optimizer, "train", lambda: None)()
 
 
 @torch.no_grad()

@@ -12,17 +12,15 @@ from static_optim.rules.algorithm import (
     Update,
     arguments,
 )
-from static_optim.rules.eigenbasis import exact_eigenbasis, track_eigenbasis
-from static_optim.rules.matrices import balance, orthogonalize
-from static_optim.rules.parts import (
-    cautious,
-    cautious_decay,
-    decoupled_decay,
-    l2_penalty,
-    momentum,
-    moving_average,
-    wrap,
+from static_optim.rules.direction import cautious, cautious_decay
+from static_optim.rules.eigenbasis import (
+    exact_eigenbasis,
+    rotate,
+    track_eigenbasis,
+    track_eigenvectors,
 )
+from static_optim.rules.matrices import balance, orthogonalize
+from static_optim.rules.parts import decoupled_decay, l2_penalty, momentum, moving_average, wrap
 from static_optim.rules.primitives import every, matmul, random_bits, total
 from static_optim.rules.ranges import (
     DECAY_RATE,
@@ -34,6 +32,7 @@ from static_optim.rules.ranges import (
     check_count,
 )
 from static_optim.rules.state import MOMENT, SECOND_MOMENT, State
+from static_optim.runtime.averaging import AveragingOptimizer
 from static_optim.runtime.optimizer import Optimizer
 
 __all__ = [
@@ -44,6 +43,7 @@ __all__ = [
     "NON_NEGATIVE",
     "POSITIVE",
     "SECOND_MOMENT",
+    "AveragingOptimizer",
     "Direction",
     "Group",
     "Hyperparameters",
@@ -69,7 +69,9 @@ __all__ = [
     "moving_average",
     "orthogonalize",
     "random_bits",
+    "rotate",
     "total",
     "track_eigenbasis",
+    "track_eigenvectors",
     "wrap",
 ]

@@ -14,6 +14,8 @@ class Options(TypedDict, total=False):
     """For annotating a constructor: `**options: Unpack[Options]`. See `Configuration`."""
 
     maximize: bool
+    cautious: bool
+    cautious_decay: bool
     max_grad_norm: float | None
     skip_nonfinite: bool
     state_dtype: torch.dtype | None
@@ -32,7 +34,9 @@ class Configuration:
     """The options with their defaults.
 
     Attributes:
-        maximize: Ascend the gradient. A group may override it.
+        maximize: Ascend the gradient. A group may override this and the next two.
+        cautious: Move only the weights whose gradient agrees with the update, and those further.
+        cautious_decay: Decay only the weights that the update is moving towards 0 anyway.
         max_grad_norm: Scale the gradients down, as a whole, to at most this L2 norm.
         skip_nonfinite: Change nothing in a step whose gradient norm is infinite or NaN.
         state_dtype: `torch.bfloat16` halves the state that has a parameter's shape, and
@@ -47,6 +51,8 @@ class Configuration:
     """
 
     maximize: bool = False
+    cautious: bool = False
+    cautious_decay: bool = False
     max_grad_norm: float | None = None
     skip_nonfinite: bool = False
     state_dtype: torch.dtype | None = None

@@ -100,3 +100,24 @@ def muon(
         u = momentum * m + (1 - momentum) * g if nesterov else m
         p = p * (1 - lr * weight_decay) - lr * gain * newton_schulz(u, ns_steps)
     return p
+
+
+def normuon(p, grads, lr, beta2=0.95, weight_decay=0.1, momentum=0.95):
+    m, v, gain = 0, 0, max(1, p.shape[0] / p.shape[1]) ** 0.5
+    for g in grads:
+        m = momentum * m + (1 - momentum) * g
+        o = newton_schulz(momentum * m + (1 - momentum) * g)
+        v = beta2 * v + (1 - beta2) * (o**2).mean(axis=1, keepdims=True)
+        u = o / (np.sqrt(v) + 1e-8)
+        p = p * (1 - lr * weight_decay) - lr * gain * u * norm(o) / norm(u)
+    return p
+
+
+def soap(p, grads, bases, lr, betas=(0.95, 0.95), eps=1e-8, weight_decay=0.01):
+    """`bases` holds each step's pair. Where eigenvalues are close, no one basis is right."""
+    (b1, b2), m, v = betas, 0, 0
+    for t, (g, (ql, qr)) in enumerate(zip(grads, bases, strict=True), start=1):
+        m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * (ql.T @ g @ qr) ** 2
+        u = ql @ (ql.T @ m @ qr / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps)) @ qr.T
+        p = p * (1 - lr * weight_decay) - lr * u
+    return p

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PATHS = ["eager", "compiled", "triton"]
+MATRICES_ONLY = ("Muon", "NorMuon", "Sinkhorn")
 
 
 def random_tensors(shapes, seed, dtype=torch.float32):

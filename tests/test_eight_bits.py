@@ -135,7 +135,7 @@ def test_every_optimizer_moves_as_it_does_with_float32_state(name):
         moves.append(flat(model.parameters()) - start)
     assert_identical(torch.get_rng_state(), generator_state)
     # A sign or an orthogonalisation magnifies what is near 0.
-    limit = 0.15 if name in ("Hadron", "Hybrid", "Lion", "Muon", "SophiaG") else 0.03
+    limit = 0.15 if name in ("Hadron", "Hybrid", "Lion", "Muon", "NorMuon", "SophiaG") else 0.03
     assert relative_error(*moves[::-1]) < limit
 
 

@@ -7,7 +7,15 @@ import torch
 from torch import nn
 
 from static_optim_checks.catalogue import exported_optimizers
-from tests.support import DEVICE, PATHS, on_path, random_tensors, relative_error, through_a_file
+from tests.support import (
+    DEVICE,
+    MATRICES_ONLY,
+    PATHS,
+    on_path,
+    random_tensors,
+    relative_error,
+    through_a_file,
+)
 
 # The rest take a model or have matrices that no kernel serves; their own tests compare paths.
 NAMES = sorted(exported_optimizers().keys() - {"Adafactor", "Hadron", "Hybrid", "KFAC"})
@@ -38,7 +46,7 @@ def offset_by_one(tensor):
 
 def draw(seed):
     rng, name = random.Random(seed), NAMES[seed % len(NAMES)]
-    matrices = name in ("Muon", "Sinkhorn")
+    matrices = name in MATRICES_ONLY
     layouts = [contiguous, reversed_order, offset_by_one]
     if matrices:
         shapes = [(rng.randint(3, 9), rng.randint(20, 40))]
@@ -81,5 +89,5 @@ def movement(path, name, shapes, dtype, weight_layouts, grad_layouts, settings, 
 def test_the_paths_agree(seed):
     case = draw(seed)
     eager, *others = (movement(path, **case) for path in PATHS)
-    tolerance = 3e-2 if case["name"] in ("Muon", "Sinkhorn") else 1e-4  # bfloat16 inside
+    tolerance = 3e-2 if case["name"] in MATRICES_ONLY else 1e-4  # bfloat16 inside
     assert max(relative_error(other, eager) for other in others) < tolerance, case

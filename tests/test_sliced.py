@@ -19,6 +19,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU takes slices")
 NOT_ELEMENTWISE = {"Adafactor", "Hadron", "Hybrid", "KFAC", "Lamb", "Muon", "Sinkhorn"}
+NOT_ELEMENTWISE |= {"NorMuon", "Prodigy", "SOAP"}
 
 
 class Viewing(SGD):

@@ -9,7 +9,11 @@ from torch.optim import Optimizer
 from static_optim.algorithms import exported
 
 # SophiaG requires `bs`, and without an interval its step would never touch the Hessian.
-_ARGUMENTS: dict[str, dict[str, Any]] = {"SophiaG": {"bs": 16, "hessian_interval": 2}}
+# Prodigy's first steps would be too small to tell from none.
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "Prodigy": {"d0": 0.1},
+    "SophiaG": {"bs": 16, "hessian_interval": 2},
+}
 
 
 def exported_optimizers() -> dict[str, Callable[..., Optimizer]]:

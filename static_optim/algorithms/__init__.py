@@ -6,6 +6,7 @@ from static_optim.algorithms.adafactor import Adafactor
 from static_optim.algorithms.adagrad import Adagrad
 from static_optim.algorithms.adam import Adam, AdamW
 from static_optim.algorithms.adamax import Adamax
+from static_optim.algorithms.ademamix import AdEMAMix
 from static_optim.algorithms.asgd import ASGD
 from static_optim.algorithms.hadron import Hadron
 from static_optim.algorithms.hybrid import Hybrid
@@ -14,11 +15,15 @@ from static_optim.algorithms.lamb import Lamb
 from static_optim.algorithms.lion import Lion
 from static_optim.algorithms.muon import Muon
 from static_optim.algorithms.nadam import NAdam
+from static_optim.algorithms.normuon import NorMuon
+from static_optim.algorithms.prodigy import Prodigy
 from static_optim.algorithms.radam import RAdam
 from static_optim.algorithms.rmsprop import RMSprop
 from static_optim.algorithms.rprop import Rprop
+from static_optim.algorithms.schedule_free import ScheduleFreeAdamW
 from static_optim.algorithms.sgd import SGD
 from static_optim.algorithms.sinkhorn import Sinkhorn
+from static_optim.algorithms.soap import SOAP
 from static_optim.algorithms.sophia import SophiaG
 from static_optim.runtime import optimizer
 

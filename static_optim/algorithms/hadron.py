@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from static_optim.algorithms.kronecker import Kronecker, kl_clipped, layer_of, natural_gradient
-from static_optim.algorithms.muon import lr_adjustment
+from static_optim.algorithms.matrix_views import LR_ADJUSTMENTS, check_adjustment, lr_adjustment
 from static_optim.authoring import *
 from static_optim.curvature.layers import LayerView
 
@@ -20,10 +20,12 @@ class Hadron(Kronecker):
         nu = min(1, sqrt(kl_clip / sum of lr^2 <O, gradient>))
         p = p (1 - lr weight_decay) - lr nu O
 
-    Parameters outside Linear and Conv2d layers take their plain gradient in place of nu O.
+    Parameters outside Linear and Conv2d layers take their plain gradient in place of nu O. For a
+    language model, use `Hybrid(model, matrices="hadron")`. `adjust_lr_fn` is Muon's.
     """
 
     ranges = Kronecker.ranges | {"muon_momentum": FRACTION, "srm_gamma": NON_NEGATIVE}
+    optional = ("adjust_lr_fn",)
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class Hadron(Kronecker):
         batch_averaged: bool = True,
         muon_momentum: float = 0.95,
         srm_gamma: float = 0.0,
+        adjust_lr_fn: str | None = None,
         solver: str = "tracking",
         sweeps: int = 3,
         max_factor_size: int = 8192,
@@ -52,6 +55,11 @@ class Hadron(Kronecker):
         """By layer name, `"rho"`: the last spectral residual, which each step overwrites."""
         layers = self._statistics.recorders
         return {layer.name: {"rho": self._state[layer.weight]["rho"]} for layer in layers}
+
+    @staticmethod
+    def check_group(group: Group) -> None:
+        Kronecker.check_group(group)
+        check_adjustment(group.get("adjust_lr_fn"), LR_ADJUSTMENTS[:-1])
 
     @staticmethod
     def declare_layer(layer: LayerView, group: Group) -> dict[str, State]:
@@ -72,9 +80,8 @@ class Hadron(Kronecker):
         orthogonal = orthogonalize(update, matrix=(grad.shape[0], grad.numel() // grad.shape[0]))
         rho = (update / (update.norm() + 1e-6) - orthogonal / (orthogonal.norm() + 1e-6)).norm()
         buffer = buffer * (1 - torch.tanh(hp["srm_gamma"] * rho))
-        update = orthogonal * grad.new_full(
-            (), lr_adjustment(layer.groups * layer.outputs, layer.inputs)
-        )
+        gain = lr_adjustment(layer.groups * layer.outputs, layer.inputs, hp.get("adjust_lr_fn"))
+        update = orthogonal * grad.new_full((), gain)
         return kl_clipped(update, grad, hp), {BUFFER: signed(buffer), "rho": rho}
 
     @staticmethod

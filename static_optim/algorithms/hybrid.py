@@ -8,21 +8,31 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from static_optim.algorithms import routing as roles
-from static_optim.algorithms.muon import INTERLEAVED, Muon
+from static_optim.algorithms.hadron import Hadron
+from static_optim.algorithms.matrix_views import INTERLEAVED
+from static_optim.algorithms.muon import Muon
 from static_optim.algorithms.routing import Assignment, Route, Routing
 from static_optim.authoring import *
 from static_optim.curvature.attachment import LayerOptimizer, ModelOptimizer
 from static_optim.curvature.geometry import geometry_of
+from static_optim.curvature.layers import Layer, find_layers
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Gradients, Slot
 from static_optim.rules.algorithm import Algorithm, direction_of, follows_direction
+from static_optim.rules.direction import MASKS
 from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.plan import Plan
 
 BY_NAME: dict[str, Any] = {}  # the library's own algorithms, in lower case
 _DEFAULT_ROLES = {roles.EMBEDDINGS: "sinkhorn", roles.MATRICES: "muon", roles.OTHERS: "adamw"}
+_WITHOUT_LAYER = "muon"  # takes the matrices that K-FAC and Hadron have no statistics of
+# The arguments under which an algorithm's steps have about the size of AdamW's
+_LIKE_ADAMW: dict[type, dict[str, Any]] = {
+    Muon: {"adjust_lr_fn": "match_rms_adamw"},
+    Hadron: {"adjust_lr_fn": "match_rms_adamw", "kl_clip": None},
+}
 
-Part = tuple[str, str]  # an algorithm, and "stacks", "undecayed" or nothing
+Part = tuple[str, str]  # an algorithm, and "stacks", "transposed", "undecayed" or nothing
 
 
 class _HybridGroup(ParamGroup):
@@ -80,8 +90,10 @@ class Hybrid(ModelOptimizer):
     ) -> None:
         maximize = options.get("maximize", False)
         self._shared: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, maximize=maximize)
+        self._masks = [key for key in MASKS if options.pop(key, False)]  # type: ignore[misc]
         self._classes: dict[str, Any] = {}
         self._settings: dict[str, dict[str, Any]] = {}
+        self._optional: dict[str, dict[str, Any]] = {}  # what only some checkpoints hold
         blocks = {"sinkhorn": sinkhorn, "muon": muon, "adamw": adamw}
         given = {roles.EMBEDDINGS: embeddings, roles.MATRICES: matrices, roles.OTHERS: others}
         for name in filter(blocks.get, blocks):
@@ -90,6 +102,8 @@ class Hybrid(ModelOptimizer):
         in_order = sorted(given, key=lambda role: not isinstance(given[role], Mapping))
         self._roles = given | {role: self._enlist(given[role]) for role in in_order}
         self._overrides = {glob: self._enlist(wanted) for glob, wanted in (routing or {}).items()}
+        if issubclass(self._classes[self._roles[roles.MATRICES]], LayerOptimizer):
+            self._enlist(_WITHOUT_LAYER)
         self._reasons: dict[str, str] = {}
         self._unrouted: list[dict[Part, int]] = []  # for each split group, its parts' indices
         params = self._groups_for(model) if isinstance(model, nn.Module) else model
@@ -128,27 +142,38 @@ class Hybrid(ModelOptimizer):
         name, algorithm = self._named(wanted)
         if name in self._settings and not given:
             return name
-        if misplaced := sorted(given.keys() & Options.__annotations__.keys()):
+        if misplaced := sorted(given.keys() & Options.__annotations__.keys() - MASKS.keys()):
             raise ValueError(f"{misplaced} concern the whole optimizer: pass them to Hybrid itself")
         takes = inspect.signature(algorithm).parameters
         required = [key for key in list(takes)[1:] if takes[key].default is takes[key].empty]
         usual = {key: value for key, value in self._shared.items() if key in (*takes, "maximize")}
         usual |= {key: group[key] for key in required if group and key in group}
-        usual |= {"adjust_lr_fn": "match_rms_adamw"} if issubclass(algorithm, Muon) else {}
-        settings = algorithm([{"params": []}], **usual | given).defaults
+        for kind, own in _LIKE_ADAMW.items():
+            usual |= own if issubclass(algorithm, kind) else {}
+        decays = _has_decay(algorithm)
+        usual |= {key: True for key in self._masks if decays or key != "cautious_decay"}
+        built = algorithm([{"params": []}], **usual | given)
+        settings = {
+            k: v
+            for k, v in built.defaults.items()
+            if k not in (*MASKS, *built.optional) or k in built._own_defaults
+        }
         if self._settings.setdefault(name, settings) is not settings:
             raise ValueError(f"{algorithm.__name__} is given arguments twice: give them once")
         self._classes[name] = algorithm
+        self._optional[name] = {k: v for k, v in built.defaults.items() if k not in settings}
         return name
 
     def _named(self, wanted: Any) -> tuple[str, Any]:
         known = BY_NAME | self._classes
         if isinstance(wanted, str) and wanted.lower() in known:
-            return wanted.lower(), known[wanted.lower()]
+            if not issubclass(known[wanted.lower()], AveragingOptimizer):
+                return wanted.lower(), known[wanted.lower()]
+            wanted = known[wanted.lower()]
         if not (isinstance(wanted, type) and issubclass(wanted, Optimizer)):
             choices = f"one of {list(known)} or a subclass of static_optim.Optimizer"
             raise ValueError(f"algorithm must be {choices}, got {wanted!r}")
-        if issubclass(wanted, Hybrid) or wanted.step is not Optimizer.step:
+        if issubclass(wanted, Hybrid | AveragingOptimizer) or wanted.step is not Optimizer.step:
             raise ValueError(
                 f"Hybrid runs only the rule of {wanted.__name__}, which has more to it"
             )
@@ -162,7 +187,8 @@ class Hybrid(ModelOptimizer):
     def _settings_of(self, group: Group) -> dict[str, Any]:
         return self._settings[self._enlist(group["algorithm"], group)]
 
-    _defaults_of = _settings_of
+    def _defaults_of(self, group: Group) -> dict[str, Any]:
+        return self._settings_of(group) | self._optional.get(group["algorithm"], {})
 
     def _declared(self, param: Tensor, group: Group) -> dict[str, State]:
         if group.get("hessian_interval", 1) is None:
@@ -174,8 +200,7 @@ class Hybrid(ModelOptimizer):
         super()._complete(slot)
 
     def _decays(self, name: str) -> bool:
-        allowed = self._classes[name].ranges.get("weight_decay")
-        return isinstance(allowed, Range) and allowed.low < allowed.high
+        return _has_decay(self._classes[name])
 
     # Groups
 
@@ -183,11 +208,14 @@ class Hybrid(ModelOptimizer):
         """What a group that names no algorithm is split into, and what each part starts with."""
         parts: dict[Part, dict[str, Any]] = {}
         routed = [name for name in self._overrides.values() if name not in self._roles.values()]
-        for name in (*self._roles.values(), *routed):
+        layered = issubclass(self._classes[self._roles[roles.MATRICES]], LayerOptimizer)
+        for name in (*self._roles.values(), *routed, *[_WITHOUT_LAYER] * layered):
             parts[name, ""] = dict(algorithm=name)
             if "stacked" in self._settings[name]:
                 parts[name, ""]["stacked"] = False
                 parts[name, "stacks"] = dict(algorithm=name, stacked=True)
+            if "transposed" in self._settings[name]:
+                parts[name, "transposed"] = dict(algorithm=name, transposed=True)
             if name in (self._roles[roles.OTHERS], *routed) and self._decays(name):
                 parts[name, "undecayed"] = dict(algorithm=name, weight_decay=0.0)
         return parts
@@ -195,11 +223,19 @@ class Hybrid(ModelOptimizer):
     def _part_for(self, assignment: Assignment, parts: Iterable[Part]) -> Part:
         name = self._roles.get(assignment.role, assignment.role)
         kinds = ["undecayed"] * (not assignment.decays) + ["stacks"] * bool(assignment.stacked)
+        kinds += ["transposed"] * assignment.transposed
         return next(((name, kind) for kind in kinds if (name, kind) in parts), (name, ""))
 
     def _assign(self, model: nn.Module) -> dict[Tensor, Assignment]:
-        """A bias joins its weight, if that weight's algorithm takes whole layers."""
+        """An algorithm that takes whole layers gets their biases, and no matrix outside one."""
         assignments = roles.route(model, self._overrides)
+        if issubclass(self._classes[self._roles[roles.MATRICES]], LayerOptimizer):
+            found = find_layers(model, assignments).values()
+            weights = {layer.weight for layer in found if isinstance(layer, Layer)}
+            for param, each in assignments.items():
+                if each.role == roles.MATRICES and param not in weights:
+                    reason = f"{each.reason}, outside a Linear or Conv2d"
+                    assignments[param] = each._replace(role=_WITHOUT_LAYER, reason=reason)
         layers: Any = filter(geometry_of, model.modules())
         for layer in layers:
             weight, bias = assignments.get(layer.weight), assignments.get(layer.bias)
@@ -215,7 +251,9 @@ class Hybrid(ModelOptimizer):
             if params := [
                 p for p, each in assignments.items() if self._part_for(each, parts) == part
             ]:
-                groups.append(self._filled(self._settings[part[0]] | settings, params, assignments))
+                groups.append(
+                    self._filled(self._defaults_of(settings) | settings, params, assignments)
+                )
         self._reasons = {each.name: each.reason for each in assignments.values()}
         return groups
 
@@ -290,7 +328,11 @@ class Hybrid(ModelOptimizer):
         for param in params:
             try:
                 algorithm.check_param(param, group)
-                if issubclass(algorithm, Muon) and assignments[param].transposed:
+                if (
+                    issubclass(algorithm, Muon)
+                    and assignments[param].transposed
+                    and not group.get("transposed")
+                ):
                     _require_symmetric(group)
             except ValueError as error:
                 name = f"parameter {assignments[param].name!r}"
@@ -361,14 +403,21 @@ class Hybrid(ModelOptimizer):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("shared", "classes", "settings", "roles", "overrides", "reasons", "unrouted")
+        names = ["shared", "masks", "classes", "settings", "optional", "roles", "overrides"]
+        names += ["reasons", "unrouted"]
         return super().__getstate__() | {f"_{name}": getattr(self, f"_{name}") for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_settings" in state and "_roles" not in state:  # pickled when there were just three
             classes = {name: BY_NAME[name] for name in state["_settings"]}
             state = state | dict(_roles=_DEFAULT_ROLES, _classes=classes, _shared=state["defaults"])
+            state |= dict(_masks=[], _optional={})
         super().__setstate__(state)
+
+
+def _has_decay(algorithm: type[Algorithm]) -> bool:
+    allowed = algorithm.ranges.get("weight_decay")
+    return isinstance(allowed, Range) and allowed.low < allowed.high
 
 
 def _algorithm_in(hp: Hyperparameters) -> type[Algorithm]:
@@ -393,7 +442,11 @@ def _with_names(group: dict[str, Any], index: int) -> dict[str, Any]:
 
 
 def _require_symmetric(muon: Group) -> None:
-    if muon["adjust_lr_fn"] not in ("match_rms_adamw", "cerebras") or muon["heads"] != 1:
+    if (
+        muon["adjust_lr_fn"] not in ("match_rms_adamw", "cerebras")
+        or muon["heads"] != 1
+        or muon.get("row_blocks")
+    ):
         raise ValueError(
             'it is stored as (in, out), so only adjust_lr_fn="match_rms_adamw" with heads=1, '
             "which treat a matrix and its transpose alike, give the right step"

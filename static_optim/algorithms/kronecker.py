@@ -118,11 +118,8 @@ def natural_gradient(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Tenso
 def precondition(matrix: Tensor, state: Tensors, damping: Tensor | float) -> Tensor:
     """The inverse of (G kron A + damping) applied to a (groups, outputs, inputs) gradient."""
     left, right = state.get("output_eigenvectors"), state.get("input_eigenvectors")
-    matrix = matrix if left is None else matmul(left.mT, matrix, approximate=True)
-    matrix = matrix if right is None else matmul(matrix, right, approximate=True)
-    matrix = matrix / (state["output_eigenvalues"].mT * state["input_eigenvalues"] + damping)
-    matrix = matrix if left is None else matmul(left, matrix, approximate=True)
-    return matrix if right is None else matmul(matrix, right.mT, approximate=True)
+    curvature = state["output_eigenvalues"].mT * state["input_eigenvalues"] + damping
+    return rotate(rotate(matrix, left, right) / curvature, left, right, back=True)
 
 
 def kl_clipped(update: Tensor, grad: Tensor, hp: Hyperparameters) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from static_optim.algorithms.adam import moments
 from static_optim.authoring import *
+from static_optim.rules.direction import MASKED
 
 
 class Lamb(Optimizer):
@@ -58,7 +59,8 @@ class Lamb(Optimizer):
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
         mean, square = moments(grad, state, hp)
         scale = (square + hp["eps"]).sqrt() if hp["eps_inside_sqrt"] else square.sqrt() + hp["eps"]
-        update = mean / scale + l2_penalty(param, hp)
+        adam = mean / scale
+        update = adam + l2_penalty(param, hp)
 
         param_norm, update_norm = (param * param).sum().sqrt(), (update * update).sum().sqrt()
         if hp["max_weight_norm"] is not None:
@@ -72,4 +74,6 @@ class Lamb(Optimizer):
             (beta1, beta2), t = hp["betas"], hp["t"]
             step_size = step_size * (1 - beta2**t).sqrt() / (1 - beta1**t)
         new = {"exp_avg": mean, "exp_avg_sq": square, "trust_ratio": ratio}
+        if MASKED in hp:  # they need the decay apart, where float32 would round a small one off
+            return Direction(adam, step_size, new, step_size * hp["weight_decay"])
         return Direction(update, step_size, new)

@@ -1,31 +1,19 @@
 """Muon (Jordan et al., 2024)."""
 
-import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
+import torch
 from torch import Tensor
 
+from static_optim.algorithms import matrix_views as views
 from static_optim.authoring import *
-from static_optim.rules.matrices import NEWTON_SCHULZ
+from static_optim.rules.matrices import NEWTON_SCHULZ, rounds_of
 from static_optim.rules.ranges import checked
 
-LR_ADJUSTMENTS = (None, "original", "match_rms_adamw", "cerebras")
-INTERLEAVED = "interleaved"  # a stack of shape (rows, count, columns)
-
-
-def matrix_shape(shape: Sequence[int], stacked: bool | str | None, heads: int) -> tuple[int, int]:
-    """The rows and columns of each matrix in a tensor."""
-    if stacked:
-        return shape[0 if stacked == INTERLEAVED else -2] // heads, shape[-1]
-    return shape[0] // heads, math.prod(shape[1:])
-
-
-def lr_adjustment(rows: int, columns: int, kind: str | None = None) -> float:
-    """The factor that gives orthogonal updates of different shapes a like size per element."""
-    if kind in ("match_rms_adamw", "cerebras"):
-        return 0.2 * math.sqrt(max(rows, columns))
-    return math.sqrt(max(1, rows / columns))
+Triple = tuple[float, float, float]
+Coefficients = Triple | list[Triple] | Literal["polar_express"]
 
 
 class Muon(Optimizer):
@@ -33,11 +21,16 @@ class Muon(Optimizer):
 
         p = p (1 - lr weight_decay) - lr adjustment NewtonSchulz(Nesterov momentum)
 
-    A convolution is flattened to `(out, rest)`. With `stacked=True` the last two dimensions are
-    the matrices, as in a stack of experts; a 3-D tensor could be either, so its group must say.
-    `stacked="interleaved"` is for ModelZoo's fused experts, of shape `(out, experts, in)`.
-    `heads=n` splits each matrix's rows into `n` matrices. `adjust_lr_fn="cerebras"` is
-    `"match_rms_adamw"` with the decay at the adjusted rate too.
+    Args:
+        ns_coefficients: One triple for all `ns_steps` rounds, a list with one for each round, or
+            `"polar_express"` (arXiv 2505.16932).
+        adjust_lr_fn: Besides torch's, `"cerebras"`, which is `"match_rms_adamw"` with the decay
+            at the adjusted rate too.
+        stacked: False flattens a convolution to `(out, rest)`. True takes the last two dimensions
+            as the matrices, as in a stack of experts. A 3-D tensor could be either, so its group
+            must say. `"interleaved"` is for ModelZoo's experts, of shape `(out, experts, in)`.
+        heads: Split each matrix's rows into so many matrices.
+        row_blocks: Split them into matrices of these heights instead, as a fused QKV weight needs.
     """
 
     ranges = {
@@ -46,6 +39,7 @@ class Muon(Optimizer):
         "momentum": FRACTION,
         "eps": NON_NEGATIVE,
     }
+    optional = ("row_blocks",)
 
     def __init__(
         self,
@@ -54,28 +48,31 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = NEWTON_SCHULZ,
+        ns_coefficients: Coefficients = NEWTON_SCHULZ,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
-        stacked: bool | Literal["interleaved"] | None = None,
+        stacked: views.Stacked = None,
         heads: int = 1,
+        row_blocks: tuple[int, ...] | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def check_group(group: Group) -> None:
-        checked("ns_coefficients", group["ns_coefficients"], (FINITE,) * 3)
         check_count("ns_steps", group["ns_steps"], minimum=0)
+        for triple in rounds_of(group["ns_coefficients"], max(1, int(group["ns_steps"]))):
+            checked("ns_coefficients", triple, (FINITE,) * 3)
         check_count("heads", group["heads"])
-        if group["stacked"] not in (None, False, True, INTERLEAVED):
-            raise ValueError(f"stacked must be a flag or {INTERLEAVED!r}, got {group['stacked']!r}")
-        if group["adjust_lr_fn"] not in LR_ADJUSTMENTS:
-            raise ValueError(
-                f"adjust_lr_fn must be one of {LR_ADJUSTMENTS}, got {group['adjust_lr_fn']!r}"
-            )
+        views.check_stacked(group["stacked"])
+        views.check_adjustment(group["adjust_lr_fn"])
+        if (blocks := group.get("row_blocks")) is not None:
+            if not isinstance(blocks, Sequence) or group["heads"] != 1:
+                raise ValueError(f"row_blocks must be a list, and heads then 1, got {blocks!r}")
+            for height in blocks:
+                check_count("each of row_blocks", height)
 
     @staticmethod
     def check_param(param: Tensor, group: Group) -> None:
@@ -85,16 +82,12 @@ class Muon(Optimizer):
                 f"its shape is {shape}, not a non-empty matrix. "
                 "Give it to AdamW, or use Hybrid for a whole model"
             )
-        if param.ndim == 3 and group["stacked"] is None:
-            raise ValueError(
-                f"its shape {shape} is ambiguous. Set stacked=True for a stack of matrices, "
-                "or stacked=False for a convolution"
-            )
-        if group["stacked"] == INTERLEAVED and param.ndim != 3:
-            raise ValueError(f"its shape is {shape}, not (out, experts, in)")
-        rows = matrix_shape(shape, group["stacked"], heads=1)[0]
+        views.check_stacked(group["stacked"], shape)
+        rows = views.matrix_shape(shape, group["stacked"])[0]
         if rows % group["heads"] != 0:
             raise ValueError(f"its {rows} rows do not split into heads={group['heads']}")
+        if (blocks := group.get("row_blocks")) is not None and sum(blocks) != rows:
+            raise ValueError(f"its {rows} rows are not the sum of row_blocks={blocks}")
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
@@ -102,16 +95,39 @@ class Muon(Optimizer):
 
     @staticmethod
     def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
-        buffer, update = momentum(state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"])
-        matrix, swaps = (
-            matrix_shape(param.shape, hp["stacked"], hp["heads"]),
-            hp["stacked"] == INTERLEAVED,
-        )
-        update = update.transpose(0, 1) if swaps else update
-        update = orthogonalize(update, hp["ns_coefficients"], hp["ns_steps"], hp["eps"], matrix)
-        update = update.transpose(0, 1) if swaps else update
+        return adjusted(*orthogonal_momentum(grad, state, hp), hp)
 
-        step_size = hp["lr"] * lr_adjustment(*matrix, hp["adjust_lr_fn"])
-        adjusted = hp["adjust_lr_fn"] == "cerebras"
-        decay = step_size * hp["weight_decay"] if adjusted else decoupled_decay(hp)
-        return Direction(update, step_size, {"momentum_buffer": buffer}, decay)
+
+def orthogonal_momentum(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    buffer, update = momentum(state["momentum_buffer"], grad, hp["momentum"], hp["nesterov"])
+    rows, columns = views.matrix_shape(grad.shape, hp["stacked"])
+    settings = hp["ns_coefficients"], hp["ns_steps"], hp["eps"], (rows // hp["heads"], columns)
+    update = orthogonalize(views.in_order(update, hp["stacked"]), *settings, hp.get("row_blocks"))
+    return views.in_order(update, hp["stacked"]), {"momentum_buffer": buffer}
+
+
+def adjusted(update: Tensor, new: Tensors, hp: Hyperparameters) -> Direction:
+    """With the rate that suits the shape of each matrix, or of each block."""
+    rows, columns = views.matrix_shape(update.shape, hp["stacked"])
+    sides = [(height, columns) for height in hp.get("row_blocks") or [rows // hp["heads"]]]
+    sides = [(columns, rows)] if hp.get("transposed") else sides
+    rates = [hp["lr"] * views.lr_adjustment(*each, hp["adjust_lr_fn"]) for each in sides]
+    rate = by_block(rates, update, hp)
+    decay = rate * hp["weight_decay"] if hp["adjust_lr_fn"] == "cerebras" else decoupled_decay(hp)
+    return Direction(update, rate, new, decay)
+
+
+def row_dimension(like: Tensor, hp: Group) -> int:
+    return like.ndim - 2 if hp["stacked"] and hp["stacked"] != views.INTERLEAVED else 0
+
+
+def by_block(values: list[Tensor], like: Tensor, hp: Hyperparameters) -> Tensor:
+    """For each row of `like`, the value of its block."""
+    if len(values) == 1:
+        return values[0]
+    dim, chosen = row_dimension(like, hp), values[0].to(like.dtype)
+    rows = torch.arange(like.shape[dim], dtype=torch.int32, device=like.device)
+    rows = rows.reshape(-1, *[1] * (like.ndim - dim - 1))
+    for first, value in zip(accumulate(hp["row_blocks"]), values[1:], strict=False):
+        chosen = torch.where(rows >= first, value.to(like.dtype), chosen)
+    return chosen

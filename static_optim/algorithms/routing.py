@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from static_optim.algorithms.muon import INTERLEAVED
+from static_optim.algorithms.matrix_views import INTERLEAVED
 from static_optim.backends.dtensor.layout import hidden_sharder
 
 EMBEDDINGS, MATRICES, OTHERS = "embeddings", "matrices", "others"

@@ -45,6 +45,8 @@ class Batched:
     # result has the second.
     narrow_dtypes: tuple[torch.dtype, torch.dtype] | None = None
     communicates: bool = False
+    is_costly: bool = False  # so that ranks gain by sharing the work and sending the results
+    is_shared: bool = False
 
 
 @dataclass(frozen=True)

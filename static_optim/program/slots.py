@@ -37,6 +37,8 @@ class Slot:
     layer: str = ""  # the same for a weight and its bias, if their rules exchange values
     turn: int = 0  # slots that share memory are updated one after another, as in torch
     pack: Pack | None = None
+    shared: tuple[str, ...] = ()  # scalars that are the same for all the algorithm's slots
+    replicas: Any = None  # the axis of the ranks that share its costly work
 
     @property
     def size(self) -> int:

@@ -45,6 +45,7 @@ class Tracer:
         self.global_step: Tensor | None = None
         self.numel: tuple[Shape, Tensor] | None = None
         self._nodes: dict[int, tuple[Node, Tensor]] = {}  # holding a tensor keeps its id its own
+        self._casts: dict[tuple[Node, torch.dtype], Node] = {}
         self._periodic_calls = 0
         self._is_paused = False
         self.depth = 0  # of calls into torch, in which questions are not the rule's
@@ -102,6 +103,8 @@ class Tracer:
             return self._every(*args)
         if lowering is None and primitive not in (across_parameters, across_layer):
             return primitive.__wrapped__(*args)
+        if inspect.isfunction(lowering):
+            return lowering(*args)
         with self._paused():
             result = primitive.__wrapped__(*args)
             result = result.clone() if isinstance(result, Tensor) else result
@@ -155,6 +158,12 @@ class Tracer:
             return self._add(
                 Kind.RESHAPE, aten.reshape.default, (args[0], result.shape), {}, result
             )
+        if packet is aten._to_copy:  # made once, since a kernel may have to write it out
+            if (key := (self.node(args[0]), result.dtype)) in self._casts:
+                self._nodes[id(result)] = self._casts[key], result
+            else:
+                self._casts[key] = self.node(self._add(Kind.POINTWISE, op, args, kwargs, result))
+            return result
         self.asked_shape |= packet is aten.expand
         pointwise = torch.Tag.pointwise in op.tags or name in _UNTAGGED
         if pointwise and isinstance(result, Tensor):

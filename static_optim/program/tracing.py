@@ -15,18 +15,21 @@ from static_optim.program.slots import Slot, Task
 from static_optim.program.tracer import POINTWISE, Tracer
 from static_optim.program.update import advance
 from static_optim.rules import codes
-from static_optim.rules.eigenbasis import exact_eigenbasis, track_eigenbasis
-from static_optim.rules.matrices import orthogonalize
+from static_optim.rules.eigenbasis import exact_eigenbasis, track_eigenvectors
+from static_optim.rules.matrices import newton_schulz
 from static_optim.rules.precision import compute_dtype
 from static_optim.rules.primitives import matmul
 from static_optim.rules.state import PARAM, SCALES
 
 Lowerings = tuple[tuple[Any, Any], ...]
-"""Primitives with what a backend makes of each. The tracer looks inside any other."""
+"""Primitives with what a backend makes of each. The tracer looks inside any other.
+
+That is a `Batched`, `POINTWISE`, or a function to trace in the primitive's place.
+"""
 
 DEFINITIONS: Lowerings = tuple(
-    (each, Batched(each, each))
-    for each in (matmul, orthogonalize, track_eigenbasis, exact_eigenbasis)
+    (each, Batched(each, each, is_costly=each is not matmul))
+    for each in (matmul, newton_schulz, track_eigenvectors, exact_eigenbasis)
 ) + tuple((each, POINTWISE) for each in codes.PRIMITIVES)
 """The plain definitions, given the matrices of a whole bucket at once."""
 

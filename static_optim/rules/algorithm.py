@@ -1,19 +1,18 @@
 """What an algorithm supplies."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from static_optim.rules.curve import at_start
+from static_optim.rules.direction import MASKED, MASKS, Direction, Tensors, Update, masked
 from static_optim.rules.ranges import Ranges, checked
 from static_optim.rules.state import State
 
 Group = Mapping[str, Any]
 Hyperparameters = dict[str, Any]
 """What a rule reads: a 0-d tensor for each ranged setting, and the other settings as they are."""
-Tensors = dict[str, Tensor]
-Update = tuple[Tensor, Tensors]  # the new parameter, and the state that changes
 Rule = Callable[[Tensor, Tensor, Tensors, Hyperparameters], Update]
 Translator = Callable[[type["Algorithm"], dict[str, Any], list[dict[str, Any]]], None]
 
@@ -21,24 +20,13 @@ translators: dict[type, Translator] = {}
 """For each algorithm, what reads other libraries' checkpoints. `static_optim.interop` fills it."""
 
 
-class Direction(NamedTuple):
-    """An update in pieces that a wrapper can change: `p = p (1 - decay) - rate tensor`."""
-
-    tensor: Tensor
-    rate: Tensor | float
-    state: Tensors  # what changes
-    decay: Tensor | None = None
-
-    def applied_to(self, param: Tensor) -> Update:
-        kept = param if self.decay is None else param * (1 - self.decay)
-        return kept - self.rate * self.tensor, self.state
-
-
 class Algorithm:
     """The half of an optimizer that its author writes. Nothing in it belongs to an instance."""
 
     ranges: ClassVar[Ranges] = {}
     """The settings that may be scheduled, `lr` among them. The rule gets these as tensors."""
+    optional: ClassVar[tuple[str, ...]] = ()
+    """Flags that a group and `hp` hold only if they are not None. Older checkpoints then load."""
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
@@ -58,7 +46,8 @@ class Algorithm:
     @classmethod
     def rule(cls, param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         """The new parameter and the state that changes."""
-        return cls.direction(param, grad, state, hp).applied_to(param)
+        direction = cls.direction(param, grad, state, hp)
+        return masked(direction, param, grad, hp.get(MASKED, ())).applied_to(param)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -113,6 +102,9 @@ def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> di
             name: checked(name, group.get(name), allowed)
             for name, allowed in algorithm.ranges.items()
         }
+        for name in MASKS:
+            if isinstance(group.get(name), str | list | tuple | dict):
+                raise ValueError(f"{name} must be True or False, got {group[name]!r}")
         algorithm.check_group({**group, **{name: at_start(x) for name, x in numbers.items()}})
     except ValueError as error:
         raise ValueError(f"{algorithm.__name__}, {where}: {error}") from None

@@ -4,14 +4,10 @@ Tracking refines the previous eigenvectors with matrix products alone, which eve
 Each sweep applies all the Jacobi rotations at once, shrunk until they cannot overshoot together.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from static_optim.rules.primitives import matmul, primitive
-
-Product = Callable[[Tensor, Tensor], Tensor]
 
 SMALLEST_EIGENVALUE = 1e-10
 # A sweep turns no plane by more than this many radians.
@@ -32,32 +28,38 @@ def exact_eigenbasis(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return flush(values.unsqueeze(-2).to(matrices.dtype)), vectors.to(matrices.dtype).contiguous()
 
 
-@primitive
 def track_eigenbasis(matrices: Tensor, basis: Tensor, sweeps: int = 1) -> tuple[Tensor, Tensor]:
-    """Approximate eigenvalues, as a row, and eigenvectors, as columns, both unsorted.
+    """Approximate eigenvalues, as a row, and the eigenvectors of `track_eigenvectors`."""
+    basis = track_eigenvectors(matrices, basis, sweeps)
+    return flush((basis * matmul(matrices, basis, True)).sum(-2, keepdim=True)), basis
+
+
+@primitive
+def track_eigenvectors(matrices: Tensor, basis: Tensor, sweeps: int = 1) -> Tensor:
+    """Approximate eigenvectors, as unsorted columns. The scale of `matrices` makes no difference.
 
     It turns the orthogonal `basis`, the result of the last call, by `sweeps` rounds of products.
     """
-    return track(matrices, basis, sweeps, matmul)
-
-
-def track(matrices: Tensor, basis: Tensor, sweeps: int, product: Product) -> tuple[Tensor, Tensor]:
-    *stack, size, _ = basis.shape
+    shape, size = basis.shape, basis.shape[-1]
     matrices, basis = matrices.reshape(-1, size, size), basis.reshape(-1, size, size)
-    for _ in range(sweeps):
-        basis = _sweep(matrices, basis, product)
-    # One Newton-Schulz step squares the distance from orthogonal, so errors never build up.
-    basis = 1.5 * basis - 0.5 * product(basis, product(basis.transpose(1, 2), basis))
-    values = flush((basis * product(matrices, basis)).sum(1))
-    return values.reshape(*stack, 1, size), basis.reshape(*stack, size, size)
-
-
-def _sweep(matrices: Tensor, basis: Tensor, product: Product) -> Tensor:
     second, third, fourth = EXPONENTIAL
-    turn = _jacobi_turn(product(basis.transpose(1, 2), product(matrices, basis)))
-    square = product(turn, turn)
-    change = turn + second * square + product(square, third * turn + fourth * square)
-    return basis + product(basis, change)
+    for _ in range(sweeps):
+        turn = _jacobi_turn(matmul(basis.transpose(1, 2), matmul(matrices, basis)))
+        square = matmul(turn, turn)
+        change = turn + second * square + matmul(square, third * turn + fourth * square)
+        basis = basis + matmul(basis, change)
+    # One Newton-Schulz step squares the distance from orthogonal, so errors never build up.
+    return (1.5 * basis - 0.5 * matmul(basis, matmul(basis.transpose(1, 2), basis))).reshape(shape)
+
+
+@primitive
+def rotate(
+    matrices: Tensor, left: Tensor | None, right: Tensor | None, back: bool = False
+) -> Tensor:
+    """`left^T matrices right` for orthogonal bases, or the way `back`. None is the identity."""
+    if left is not None:
+        matrices = matmul(left if back else left.mT, matrices)
+    return matrices if right is None else matmul(matrices, right.mT if back else right)
 
 
 def flush(eigenvalues: Tensor) -> Tensor:
@@ -65,11 +67,15 @@ def flush(eigenvalues: Tensor) -> Tensor:
     return torch.where(eigenvalues < SMALLEST_EIGENVALUE, 0.0, eigenvalues)
 
 
+def floored_diagonal(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a row, with each entry above the rounding error of the largest."""
+    diagonal = matrices.diagonal(dim1=1, dim2=2).unsqueeze(1).to(dtype).clamp(min=0)
+    return diagonal + (1e-7 * diagonal.amax(2, keepdim=True) + 1e-30)
+
+
 def _jacobi_turn(matrices: Tensor) -> Tensor:
     """An antisymmetric S of bounded norm, such that exp(S) makes `matrices` more diagonal."""
-    diagonal = matrices.diagonal(dim1=1, dim2=2).unsqueeze(1).clamp(min=0)
-    diagonal = diagonal + (1e-7 * diagonal.amax(2, keepdim=True) + SMALLEST_EIGENVALUE)
-    upper = matrices.triu(1)
+    diagonal, upper = floored_diagonal(matrices, matrices.dtype), matrices.triu(1)
 
     # Twice the angle that would clear each entry on its own. The offset breaks exact ties.
     half = 0.5 * diagonal

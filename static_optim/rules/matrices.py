@@ -1,41 +1,99 @@
 """Primitives on whole matrices. Each takes any number of leading dimensions."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from static_optim.rules.primitives import matmul, primitive
 
+Round = tuple[float, float, float]  # x becomes a x + b x^3 + c x^5
+
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+# Amsel et al., arXiv 2505.16932. The first round also divides by their safety factor.
+POLAR_EXPRESS = (
+    (8.156554524902461 / 1.02, -22.48329292557795 / 1.02**3, 15.878769915207462 / 1.02**5),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+USUAL_STEPS = 5
 
 
-@primitive
 def orthogonalize(
     tensor: Tensor,
-    coefficients: tuple[float, float, float] = NEWTON_SCHULZ,
-    steps: int = 5,
+    coefficients: Round | Sequence[Round] | str = NEWTON_SCHULZ,
+    steps: int = USUAL_STEPS,
     eps: float | Tensor = 1e-7,
     matrix: tuple[int, int] | None = None,
+    row_blocks: Sequence[int] | None = None,
 ) -> Tensor:
     """Push each matrix's singular values towards 1, by a quintic Newton-Schulz iteration.
 
     The matrices are the last two dimensions, or else runs of elements with the shape `matrix`.
+    With `row_blocks`, each is cut into matrices of those heights. `coefficients` are one triple
+    for all `steps`, a triple for each round, or `"polar_express"`.
     """
-    a, b, c = coefficients
-    x = as_matrices(tensor, matrix)
-    tall = x.shape[-2] > x.shape[-1]
-    x = x.transpose(-2, -1) if tall else x
+    rows, columns = matrix or tensor.shape[-2:]
+    return newton_schulz(
+        tensor, rounds_of(coefficients, steps), eps, (*(row_blocks or [rows]), columns)
+    )
+
+
+def rounds_of(coefficients: Any, steps: int) -> tuple[Any, ...]:
+    if isinstance(coefficients, str):
+        if coefficients != "polar_express":
+            raise ValueError(
+                f'ns_coefficients must be "polar_express" or numbers, got {coefficients!r}'
+            )
+        coefficients = POLAR_EXPRESS
+    is_list = isinstance(coefficients, list | tuple) and len(coefficients) > 0
+    if not (is_list and isinstance(coefficients[0], list | tuple)):
+        return (coefficients,) * steps
+    if steps not in (USUAL_STEPS, len(coefficients)):
+        raise ValueError(f"ns_coefficients has {len(coefficients)} rounds, but ns_steps is {steps}")
+    return tuple(coefficients)
+
+
+@primitive
+def newton_schulz(
+    tensor: Tensor, rounds: tuple[Round, ...], eps: float | Tensor, sizes: tuple[int, ...]
+) -> Tensor:
+    """`sizes` are the heights of a matrix's blocks, and then its width."""
+    return by_blocks(lambda x: _iterate(x, rounds, eps), tensor, sizes)
+
+
+def by_blocks(function: Callable[[Tensor], Tensor], tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+    """`function` takes a stack of matrices. Neighbouring blocks of one height go to it together."""
+    *heights, columns = sizes
+    whole, results, start = as_matrices(tensor, (sum(heights), columns)), [], 0
+    if len(heights) == 1:
+        return function(whole).reshape(tensor.shape)
+    for index, height in enumerate(heights):
+        if heights[index + 1 : index + 2] != [height]:
+            part = whole[:, start : sum(heights[: index + 1])]
+            results.append(function(as_matrices(part, (height, columns))).reshape(part.shape))
+            start += part.shape[1]
+    return torch.cat(results, dim=1).reshape(tensor.shape)
+
+
+def _iterate(matrices: Tensor, rounds: tuple[Round, ...], eps: float | Tensor) -> Tensor:
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.transpose(-2, -1) if tall else matrices
     x = x / at_least((x * x).sum(dim=(-2, -1), keepdim=True).sqrt(), eps)
     # The iteration tolerates bfloat16, which pays on tensor cores and is slow on most CPUs.
     if x.is_cuda and x.dtype == torch.float32:
         x = x.bfloat16()
-    for _ in range(steps):
+    for a, b, c in rounds:
         gram = matmul(x, x.transpose(-2, -1))
         x = _add_product(a, x, 1.0, _add_product(b, gram, c, gram, gram), x)
-    return (x.transpose(-2, -1) if tall else x).to(tensor.dtype).reshape(tensor.shape)
+    return (x.transpose(-2, -1) if tall else x).to(matrices.dtype)
 
 
-def as_matrices(tensor: Tensor, matrix: tuple[int, int] | None) -> Tensor:
-    rows, columns = matrix or tensor.shape[-2:]
+def as_matrices(tensor: Tensor, matrix: tuple[int, int]) -> Tensor:
+    rows, columns = matrix
     return tensor.reshape(tensor.numel() // (rows * columns), rows, columns)
 
 

@@ -41,21 +41,6 @@ def decoupled_decay(hp: Hyperparameters) -> Tensor:
     return hp["lr"] * hp["weight_decay"]
 
 
-def cautious(direction: Direction, param: Tensor, grad: Tensor) -> Direction:
-    """Move only the weights whose gradient agrees, and those further (arXiv 2411.16085)."""
-    agrees = (direction.tensor * grad > 0).to(grad.dtype)
-    share = torch.where(agrees.sum() == 0, 1.0, agrees.mean())
-    return Direction(direction.tensor * agrees, direction.rate / share, *direction[2:])
-
-
-def cautious_decay(direction: Direction, param: Tensor, grad: Tensor) -> Direction:
-    """Decay only the weights that the update is moving towards 0 anyway (arXiv 2510.12402)."""
-    if direction.decay is None:
-        raise ValueError("cautious_decay needs an algorithm whose direction has a decoupled decay")
-    shrinking = (direction.tensor * param >= 0).to(param.dtype)
-    return Direction(*direction[:3], direction.decay * shrinking)
-
-
 def wrap(algorithm: Wrapped, part: Part) -> Wrapped:
     """A subclass of `algorithm` whose direction passes through `part`."""
 

@@ -32,6 +32,8 @@ class State:
             sign, a `"second moment"` one of squares, and a `"magnitude"` is neither negative nor
             squared. These can be stored in 8 bits. `"precise"` state is never narrowed, and state
             that says nothing is narrowed to bfloat16 at most.
+        shared: It is one number, to which the rule gives the same value for every parameter, as it
+            can from a `total`. A parameter that sits out a step, or joins later, gets it too.
     """
 
     initial: float | Tensor | Literal["param"] = 0.0
@@ -39,8 +41,11 @@ class State:
     dtype: torch.dtype | None = None
     restarts_count: bool = False
     holds: Contents | None = None
+    shared: bool = False
 
     def __post_init__(self) -> None:
+        if self.shared and self.shape != ():
+            raise ValueError("only state of shape () can be shared")
         if isinstance(self.initial, str) and self.initial != PARAM:
             raise ValueError(f'state starts as a number, a tensor or "param", not {self.initial!r}')
         if self.holds not in (None, *get_args(Contents)):

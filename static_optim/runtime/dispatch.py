@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.backends.dtensor import shards
+from static_optim.backends.dtensor import shards, sharing
+from static_optim.backends.dtensor.collectives import gather
 from static_optim.backends.dtensor.layout import layout_of, local
 from static_optim.backends.lists import ListRunner, LiteralRunner
 from static_optim.backends.packed import PackedRunner
@@ -146,6 +147,8 @@ def _program(slot: Slot, lowerings: Lowerings, device: torch.device) -> Program:
     is_permuted = counts_in_order and not local(slot.param).is_contiguous()
     if is_permuted or (is_cut and shards.needs_shapes(program, slot)):
         program = trace(slot, lowerings, device, by_shape=True)
+    if slot.replicas is not None:
+        program = sharing.among_replicas(program, slot.replicas)
     return shards.on_shards(program, slot) if is_cut else program
 
 
@@ -156,7 +159,8 @@ def _bucket(
     if layout.axes and not program.is_elementwise:  # ranks must agree, whichever runner each has
         key, limit = (key, slot.settings), math.inf
     if program.of_kind(Kind.BATCHED, Kind.OTHER) or (key is not None and not program.any_shape):
-        limit = STACKED * len(layout.boxes)
+        on_all = any(node.op.primitive is gather for node in program.of_kind(Kind.BATCHED))
+        limit = STACKED * (1 if on_all else len(layout.boxes))
     return Choice(runner, program, (key, slot.param.device, slot.algorithm), limit)
 
 

@@ -9,12 +9,13 @@ import torch
 from static_optim import torch_private
 from static_optim.program.settings import DeviceSettings
 from static_optim.rules.algorithm import Algorithm
+from static_optim.rules.direction import MASKED, MASKS
 from static_optim.rules.ranges import Ranges, checked
 from static_optim.runtime.watched import WatchedDict
 
 Kind = TypeVar("Kind", bound="ParamGroup")
 
-_ALSO_READ = ("param_names", "adjust_learning_rate")
+_ALSO_READ = ("param_names", "adjust_learning_rate", *MASKS)
 
 # So that one dict has one stand-in, however often and to whichever optimizers it is given.
 _stand_ins: "weakref.WeakValueDictionary[tuple[type, int], Any]" = weakref.WeakValueDictionary()
@@ -54,6 +55,10 @@ class ParamGroup(WatchedDict):
             self._copies[key] = self.new_settings(algorithm.ranges, device)
         settings = self._copies[key]
         settings.constants = {key: self.flag(key) for key in names if key not in algorithm.ranges}
+        settings.constants |= {k: self[k] for k in algorithm.optional if self.get(k) is not None}
+        # A user's algorithm may have a setting of the same name, and its own use for it.
+        if masks := tuple(key for key in MASKS if key not in names and self.get(key)):
+            settings.constants[MASKED] = masks
         for name in algorithm.ranges:
             self._send(name, algorithm, settings)
         return settings
@@ -78,7 +83,9 @@ class ParamGroup(WatchedDict):
                 served = self._send(key, algorithm, settings)
                 if not served or self._calls_for_state(algorithm, key, previous):
                     self.version += 1
-            elif (key in names or key in _ALSO_READ) and self.get(key) is not previous:
+            elif (
+                key in (*names, *algorithm.optional, *_ALSO_READ) and self.get(key) is not previous
+            ):
                 self.version += 1
 
     def _send(self, name: str, algorithm: type[Algorithm], settings: DeviceSettings) -> bool:

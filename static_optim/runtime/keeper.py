@@ -19,6 +19,7 @@ from static_optim.program.clock import Clock, HostClock
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Gradients, Slot
 from static_optim.rules.algorithm import Algorithm, Group, checked_settings
+from static_optim.rules.direction import MASKS
 from static_optim.rules.state import STEP, State
 from static_optim.runtime import checkpoint, members
 from static_optim.runtime.allocation import new_scalar
@@ -29,6 +30,7 @@ from static_optim.runtime.locations import Locations, may_be_sharded_later
 from static_optim.runtime.members import Member
 from static_optim.runtime.plan import Plan
 from static_optim.runtime.plans import Plans
+from static_optim.runtime.shared_state import teach_newcomers
 from static_optim.runtime.side_stream import SideStream
 from static_optim.runtime.state_table import StateTable
 from static_optim.runtime.storage import complete
@@ -55,7 +57,10 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
         self.options = Configuration(**options)
         defaults = {"maximize": self.options.maximize, **defaults}
         defaults |= checked_settings(type(self), defaults, "arguments")
+        optional = {key: defaults.pop(key, None) for key in self.optional}
         self._own_defaults = dict(defaults)  # wrappers add keys of theirs to `defaults`
+        defaults |= {key: value for key, value in optional.items() if value is not None}
+        defaults |= {key: True for key in MASKS if getattr(self.options, key)}
         self._start()
         super().__init__(params, defaults)
         self._constructing = False
@@ -71,6 +76,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
         )
         self._given_shapes: set[torch.Size] = set()
         self._owes_state = False
+        self._replicas: Any = None
 
     def _unwrapped(self) -> Any:
         """Lightning's wrapper runs our methods as its own, and would keep what they assign."""
@@ -103,11 +109,12 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
             self._place_counters()
             for _, group in groups:
                 self._send_settings(group)
+        is_masked = any(group.get(key) for _, group in groups for key in MASKS)
         if self.options.backend == "triton" or any(map(layout.hidden_sharder, params)):
             self.preinitialize()  # some refusals need a plan
         elif self._may_defer(params):
             self._unwrapped()._owes_state = True
-        elif self.options.packed and len(groups) == len(self._groups):
+        elif is_masked or (self.options.packed and len(groups) == len(self._groups)):
             self.preinitialize()
         else:
             self._provide(*self._survey(groups))
@@ -155,6 +162,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
             for member in stateful:
                 members.provide(member, held := self._state.entry(member.param), moves)
                 place(member.param, [held[key] for key in member.specs])
+        teach_newcomers(stateful, self._state, self._groups, self._algorithm_of)
 
     def _place_counters(self) -> None:
         first = next((param for group in self._groups for param in group["params"]), None)
@@ -185,7 +193,8 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
 
     def _settings_of(self, group: Group) -> dict[str, Any]:
         """The settings that the group's algorithm reads, with the values that it was built with."""
-        later = [key for key in _arguments_of(type(self).__init__) if key not in self._own_defaults]
+        known = (*self._own_defaults, *self.optional)
+        later = [key for key in _arguments_of(type(self).__init__) if key not in known]
         # A subclass may add a setting of its own to `defaults` after our constructor.
         return self._own_defaults | {k: self.defaults[k] for k in later if k in self.defaults}
 
@@ -286,7 +295,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
 @functools.cache
 def _arguments_of(constructor: Any) -> list[str]:
     keys = inspect.signature(constructor).parameters
-    return [key for key in keys if key not in Options.__annotations__]
+    return [key for key in keys if key in MASKS or key not in Options.__annotations__]
 
 
 def _refuse_during_capture() -> None:

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from static_optim.backends.dtensor import layout
+from static_optim.backends.dtensor.sharing import replicas_of
 from static_optim.options import Configuration
 from static_optim.program.graph import Unsupported
 from static_optim.program.slots import Slot, Task
 from static_optim.program.tracing import trace
-from static_optim.rules.algorithm import Algorithm, Group
+from static_optim.rules.algorithm import Algorithm, Group, follows_direction
+from static_optim.rules.direction import MASKED, MASKS
 from static_optim.rules.precision import HALF_DTYPES
 from static_optim.rules.state import RESIDUALS, STEP, State
 from static_optim.runtime.allocation import allocate, assign, check_shapes, conform, initial_value
@@ -30,6 +32,7 @@ class Owner(Protocol):
 
     options: Configuration
     _state: StateTable
+    _replicas: Any  # the process group that shares matrix work, or None
     _given_shapes: set[torch.Size]  # of the parameters in `add_param_group`
 
     def _algorithm_of(self, group: Group) -> type[Algorithm]: ...
@@ -180,19 +183,35 @@ def make_slot(owner: Owner, member: Member) -> Slot:
         settings=group.on_device(algorithm, names, param.device),
         algorithm=algorithm,
         task=Task(algorithm.rule, anchors=anchors, coded=coded_in(specs)),
+        shared=tuple(key for key, spec in specs.items() if spec.shared),
     )
     owner._complete(slot)
-    if (sharder := hidden_sharder(owner, param)) and not _is_elementwise(slot):
-        obstacle = _cannot_see("rules that are not elementwise", sharder)
-        raise ValueError(f"{algorithm.__name__} cannot update {slot.name}: {obstacle}")
+    try:
+        _check_slot(owner, slot)
+        if owner._replicas is not None:
+            slot.replicas = replicas_of(param, owner._replicas)
+    except ValueError as error:
+        raise ValueError(f"{algorithm.__name__} cannot update {slot.name}: {error}") from None
     return slot
 
 
-def _is_elementwise(slot: Slot) -> bool:
+def _check_slot(owner: Owner, slot: Slot) -> None:
+    """What only the rule's program can tell."""
+    sharder, masks = hidden_sharder(owner, slot.param), slot.settings.constants.get(MASKED, ())
+    if not (sharder or masks):
+        return
     try:
-        return trace(slot).is_elementwise
+        program = trace(slot)
     except Unsupported:
-        return False
+        program = None
+    if sharder and not (program and program.is_elementwise):
+        raise ValueError(_cannot_see("rules that are not elementwise", sharder))
+    for name in masks:
+        if not (
+            MASKS[name] in program.primitives if program else follows_direction(slot.algorithm)
+        ):
+            lack = "direction" if name == "cautious" else "direction with a decoupled weight decay"
+            raise ValueError(f"{name}=True would have no effect, since the rule has no {lack}")
 
 
 def refresh(owner: Owner, member: Member) -> None:

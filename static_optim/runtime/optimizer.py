@@ -7,6 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
+from static_optim.backends.dtensor.sharing import require_alike
 from static_optim.program.clock import HostClock
 from static_optim.program.slots import Control, Gradients
 from static_optim.runtime import members
@@ -170,6 +171,23 @@ class Optimizer(Saving):
         if not (isinstance(self._clock, HostClock) and self.global_step.is_cuda):
             raise ValueError("graphed() needs specialize=True, and parameters on a GPU")
         return Graphed(iteration, self._clock)
+
+    def share_matrix_work(self, process_group: "torch.distributed.ProcessGroup | None") -> None:
+        """Divide orthogonalisations and eigenbases among data-parallel ranks. None ends that.
+
+        All the ranks must call this, and then have the same gradients at each step, as they do
+        under DistributedDataParallel. A copy of the optimizer does not inherit it.
+        """
+        if process_group is not None:
+            params = [param for group in self.param_groups for param in group["params"]]
+            require_alike([tuple(param.shape) for param in params], process_group)
+        before, self._unwrapped()._replicas = self._replicas, process_group
+        self._plans.clear()
+        try:
+            self.preinitialize()
+        except ValueError:
+            self._unwrapped()._replicas = before
+            raise
 
     # Looking inside
 

@@ -26,6 +26,7 @@ from static_optim.rules.state import STEP
 from static_optim.runtime import dispatch, packing
 from static_optim.runtime.dispatch import Mode, Path
 from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.shared_state import Sharers
 
 # A job is one of these two, or the name of another rule of an algorithm's, which counts no step.
 RULE, MEASURE = "rule", "_measure"
@@ -58,6 +59,8 @@ class Plan:
         with torch.inference_mode(False):
             self._pack(compiles)
         self.listed: list[int] = []  # the slots that compiled code takes one by one
+        algorithms = dict.fromkeys(slot.algorithm for slot in slots if slot.shared)
+        self._sharers = [Sharers(slots, algorithm) for algorithm in algorithms]
 
         self._outline = outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
@@ -171,6 +174,8 @@ class Plan:
     def apply(self, gradients: Gradients, control: Control, job: str = RULE) -> None:
         for schedule in self.schedules(job):
             schedule.run(gradients, control)
+        for sharers in () if gradients.regular else self._sharers:
+            sharers.tell_the_idle(gradients.tensors, self.listed if is_dynamo_compiling() else None)
 
     def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
         """Of the multiplied gradients, or None if there are none."""
@@ -205,7 +210,15 @@ def _signature(slots: list[Slot]) -> str:
     packs = {each: each and n for n, each in enumerate(dict.fromkeys(s.pack for s in slots))}
     flags = [(each.constants, each.positions) for each in groups]
     parts = [
-        (s.task, groups[s.settings], s.turn, list(s.state), s.param.shape, placement_of(s.param))
+        (
+            s.task,
+            groups[s.settings],
+            s.turn,
+            list(s.state),
+            s.param.shape,
+            placement_of(s.param),
+            s.replicas,
+        )
         for s in slots
     ]
     return hashlib.sha256(repr((flags, parts, [packs[s.pack] for s in slots])).encode()).hexdigest()

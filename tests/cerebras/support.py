@@ -21,7 +21,7 @@ BUSY = {
     "KFAC": {"TCov": 2, "sweeps": 1},
     "Hadron": {"TCov": 2, "sweeps": 1, "srm_gamma": 0.5},
 }
-MATRICES_ONLY = ("Muon", "Sinkhorn")
+MATRICES_ONLY = ("Muon", "NorMuon", "Sinkhorn")
 FACTORIES = exported_optimizers()
 
 every_optimizer = pytest.mark.parametrize("name", FACTORIES)

@@ -100,7 +100,7 @@ def test_lowers_with_schedulers_loss_scaling_and_sparsity(name):
     assert [key for key in inputs if not key.startswith("state.")] == []  # these would have no data
     assert "state.schedulers.0.last_epoch" in outputs
     halves = [kind for kind in product_types(graph) if kind != "f32"]
-    newton_schulz = 15 * {"Muon": 2, "Hadron": 2, "Hybrid": 1}.get(name, 0)
+    newton_schulz = 15 * {"Muon": 2, "NorMuon": 2, "Hadron": 2, "Hybrid": 1}.get(name, 0)
     assert sorted(halves) == ["bf16"] * newton_schulz + ["f16"] * FORWARD_AND_BACKWARD_PRODUCTS
     # All but the products of the model and of K-FAC's hooks go to the wafer, and come back.
     hooks = 4 * (name in ("KFAC", "Hadron"))

@@ -11,6 +11,7 @@ from torch import nn
 import static_optim
 from static_optim import from_config
 from static_optim.config import ConfigError, ConfigWarning
+from tests.support import MATRICES_ONLY
 
 pytestmark = pytest.mark.filterwarnings("error::static_optim.config.ConfigWarning")
 
@@ -122,7 +123,7 @@ def test_cerebras_names_take_its_defaults_and_static_names_take_ours():
 @pytest.mark.parametrize("prefix", ["", "Static"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_trains_from_a_config(name, prefix):
-    model = Model(vectors=name not in ("Muon", "Sinkhorn"))
+    model = Model(vectors=name not in MATRICES_ONLY)
     arguments = {"lr": 1e-2, **({"bs": 8} if name == "SophiaG" else {})}
     optimizer, scheduler = from_config({prefix + name: arguments}, model)
     before = model().item()

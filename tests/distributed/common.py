@@ -18,6 +18,9 @@ SETTINGS = {
     "SGD": dict(momentum=0.9),
     "SophiaG": dict(bs=4, hessian_interval=2),
     "Muon": dict(stacked=False),
+    "NorMuon": dict(stacked=False),
+    "Prodigy": dict(lr=1.0, d0=0.02),
+    "SOAP": dict(stacked=False),
     "Sinkhorn": dict(steps=3, tau=0.05),
 }
 

@@ -5,6 +5,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from static_optim.rules import matrices
 from tests.distributed.common import LAYOUTS, RULES, Twins, collectives
+from tests.support import MATRICES_ONLY
 
 ROWS, COLUMNS = LAYOUTS[2]
 BOTH_AXES, FIRST_AXIS = ((2, 2), [Shard(0), Shard(1)]), ((2, 2), [Shard(0), Replicate()])
@@ -23,7 +24,7 @@ def one_step(name, specs, **settings):
 
 @on_two
 def test_elementwise_rules_send_nothing(world):
-    for name in sorted(set(RULES) - {"Lamb", "Adafactor", "Muon", "Sinkhorn"}):
+    for name in sorted(set(RULES) - {"Lamb", "Adafactor", "Prodigy", "SOAP", *MATRICES_ONLY}):
         assert one_step(name, [((6, 8), ROWS)]) == [], name
 
 

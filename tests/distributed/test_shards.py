@@ -21,6 +21,7 @@ from tests.distributed.common import (
 )
 from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
 from tests.rules.random_rules import COUNT, RATE, random_rule
+from tests.support import MATRICES_ONLY
 
 ROWS, COLUMNS = LAYOUTS[2]
 on_two = pytest.mark.parametrize("world", [2])
@@ -35,7 +36,7 @@ def assortment(name, world):
         specs.append(((1, 6), ROWS))
     if world == 2 and name != "Sinkhorn":
         specs.append(((3, 2, 5), COLUMNS))
-    if name not in ("Sinkhorn", "Muon"):
+    if name not in MATRICES_ONLY:
         specs.append(((3,), LAYOUTS[world][0]))
     return specs
 

@@ -6,11 +6,19 @@ import pytest
 import torch
 from torch import nn
 
-from static_optim import KFAC, SGD, AdamW, Hadron, Hybrid, Muon
+from static_optim import KFAC, SGD, AdamW, Hadron, Hybrid, Lamb, Muon, Optimizer
 from static_optim.authoring import Direction, cautious, cautious_decay, wrap
 from static_optim_checks import exported_optimizers
 from tests.rules.examples import with_rule
-from tests.support import DEVICE, PATHS, on_path, parameters, relative_error, set_gradients
+from tests.support import (
+    DEVICE,
+    MATRICES_ONLY,
+    PATHS,
+    on_path,
+    parameters,
+    relative_error,
+    set_gradients,
+)
 
 
 def halved(direction, param, grad):
@@ -33,7 +41,7 @@ def first_move(algorithm, bias=True, **settings):
 def test_any_algorithm_can_be_wrapped(name):
     factory = exported_optimizers()[name]
     moves = [
-        first_move(algorithm, name not in ("Muon", "Sinkhorn"), **factory.keywords | {"lr": 0.1})
+        first_move(algorithm, name not in MATRICES_ONLY, **factory.keywords | {"lr": 0.1})
         for algorithm in (wrap(factory.func, halved), factory.func)
     ]
     assert relative_error(2 * moves[0], moves[1]) < 1e-4
@@ -76,11 +84,13 @@ def test_a_direction_that_no_rule_would_call_is_refused():
             direction = staticmethod(SGD.direction)
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_cautious_adamw_follows_its_formula(path):
+@pytest.mark.parametrize(("path", "wraps"), [("eager", True), *[(path, False) for path in PATHS]])
+def test_cautious_adamw_follows_its_formula(path, wraps):
     (param,) = parameters([(6, 7)])
     settings = dict(lr=0.1, weight_decay=0.5, eps=0.0)
-    _, step = on_path(path, wrap(wrap(AdamW, cautious_decay), cautious), [param], **settings)
+    settings |= {} if wraps else dict(cautious=True, cautious_decay=True)
+    algorithm = wrap(wrap(AdamW, cautious_decay), cautious) if wraps else AdamW
+    _, step = on_path(path, algorithm, [param], **settings)
     weight, mean, square = param.detach().double(), 0, 0
     for t in (1, 2, 3):
         set_gradients([param], t)
@@ -100,3 +110,71 @@ def test_an_algorithm_with_only_a_rule_can_be_wrapped():
         ValueError, match="needs an algorithm whose direction has a decoupled decay"
     ):
         first_move(wrap(algorithm, cautious_decay))
+
+
+DECOUPLED = {"AdEMAMix", "Adafactor", "AdamW", "ASGD", "Hadron", "Hybrid", "Lamb", "Lion", "Muon"}
+DECOUPLED |= {"NorMuon", "Prodigy", "SOAP", "SophiaG"}
+
+
+@pytest.mark.parametrize("name", exported_optimizers())
+def test_each_mask_is_an_option_or_is_refused_at_once(name):
+    factory, bias = exported_optimizers()[name], name not in MATRICES_ONLY
+    for part, fits in (
+        (cautious, name != "ScheduleFreeAdamW"),
+        (cautious_decay, name in DECOUPLED),
+    ):
+        settings = factory.keywords | {part.__name__: True}
+        if not fits:
+            layer = nn.Linear(2, 2, bias)
+            with pytest.raises(ValueError, match=f"{part.__name__}=True would have no effect"):
+                factory.func(layer if name == "KFAC" else layer.parameters(), **settings)
+        elif name not in ("Hybrid", "Lamb"):
+            expected = first_move(wrap(factory.func, part), bias, **factory.keywords)
+            assert relative_error(first_move(factory.func, bias, **settings), expected) < 1e-6
+
+
+def test_lambs_decay_is_not_masked():
+    (param,) = parameters([(6, 7)])
+    optimizer = Lamb([param], lr=0.1, weight_decay=0.5, bias_correction=False, cautious=True)
+    set_gradients([param], 0)
+    optimizer.step()
+    param.grad, before = -0.01 * param.grad, param.detach().clone()  # against all the momentum
+    optimizer.step()
+    rate = 0.1 * optimizer.state[param]["trust_ratio"]
+    torch.testing.assert_close(param.detach(), before * (1 - rate * 0.5))
+
+
+def test_hybrid_gives_the_masks_to_the_algorithms_that_can_use_them():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4))
+    optimizer = Hybrid(model, cautious_decay=True, adamw={"cautious": True})
+    masks = [
+        sorted(group.keys() & {"cautious", "cautious_decay"}) for group in optimizer.param_groups
+    ]
+    assert masks == [[], ["cautious_decay"], ["cautious", "cautious_decay"]]
+    assert relative_error(first_move(Hybrid, cautious=True), first_move(Hybrid)) > 0.05
+
+
+def test_a_group_can_turn_a_mask_on_during_training():
+    runs = []
+    for from_start in (True, False):
+        optimizer = AdamW(params := parameters(), lr=0.1, cautious=from_start)
+        for seed in range(3):  # at the first step every element agrees anyway
+            set_gradients(params, seed)
+            optimizer.step()
+            optimizer.param_groups[0]["cautious"] = True
+        runs.append(params)
+    torch.testing.assert_close(*runs)
+
+
+def test_a_users_own_setting_called_cautious_stays_their_own():
+    class Own(Optimizer):
+        ranges = {"lr": AdamW.ranges["lr"]}
+
+        def __init__(self, params, lr, cautious):
+            super().__init__(params, dict(lr=lr, cautious=cautious))
+
+        @staticmethod
+        def rule(param, grad, state, hp):
+            return param - hp["lr"] * (grad / 2 if hp["cautious"] else grad), {}
+
+    assert relative_error(2 * first_move(Own, cautious=True), first_move(SGD)) < 1e-5

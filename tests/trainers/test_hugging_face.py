@@ -5,6 +5,7 @@ import torch
 
 from static_optim import Hybrid
 from static_optim_checks import exported_optimizers
+from tests.support import MATRICES_ONLY
 
 transformers = pytest.importorskip("transformers")
 
@@ -98,7 +99,7 @@ def test_the_trainer_can_build_any_optimizer(name, dataset):
     settings = {"lr": 0.01, **factory.keywords}
     if hasattr(factory.func, "attach"):
         settings["model"] = model
-    elif name in ("Muon", "Sinkhorn"):
+    elif name in MATRICES_ONLY:
         settings["params"] = [param for param in model.parameters() if param.ndim == 2]
     arguments = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, report_to="none")
     trainer = transformers.Trainer(

@@ -12,24 +12,24 @@ import cerebras.pytorch as cstorch
 import torch
 from torch import Tensor
 
-from static_optim.rules.matrices import orthogonalize
+from static_optim.rules.matrices import newton_schulz
 from static_optim.rules.primitives import lowered, matmul
 
 
 @contextmanager
 def products_on_the_wafer() -> Iterator[None]:
-    with lowered({matmul: _product, orthogonalize: _orthogonalize}):
+    with lowered({matmul: _product, newton_schulz: _newton_schulz}):
         yield
 
 
-def _orthogonalize(*args: Any, **kwargs: Any) -> Tensor:
+def _newton_schulz(*args: Any, **kwargs: Any) -> Tensor:
     """Newton-Schulz tolerates bfloat16 products. An eigenbasis does not, and keeps float32."""
 
     def narrow_product(left: Tensor, right: Tensor) -> Tensor:
         return _product(left.bfloat16(), right.bfloat16()).to(left.dtype)
 
     with lowered({matmul: narrow_product}):
-        return orthogonalize(*args, **kwargs)
+        return newton_schulz(*args, **kwargs)
 
 
 def _product(left: Tensor, right: Tensor, approximate: bool = False) -> Tensor:

@@ -17,11 +17,11 @@ from static_optim.program.schedule import Schedule
 from static_optim.program.slots import Slot
 from static_optim.program.tracer import POINTWISE
 from static_optim.program.tracing import DEFINITIONS, Lowerings
-from static_optim.rules.eigenbasis import track_eigenbasis
-from static_optim.rules.matrices import balance, orthogonalize
+from static_optim.rules.eigenbasis import rotate, track_eigenvectors
+from static_optim.rules.matrices import balance, newton_schulz
 from static_optim.rules.precision import nearest_bfloat16
 from static_optim.rules.primitives import matmul, positions
-from static_optim_backends.cuda import interpreter
+from static_optim_backends.cuda import halves, interpreter
 from static_optim_backends.cuda.codegen import Strides, generate, strides_of
 
 OLDEST_TRITON = (3, 2)
@@ -41,14 +41,22 @@ _PRIMITIVES = dict(DEFINITIONS) | {
     each.primitive: each
     for each in (
         Batched(matmul, _later("products", "matmul")),
-        Batched(track_eigenbasis, _later("products", "track_eigenbasis")),
-        Batched(orthogonalize, _later("newton_schulz", "iterate"), (torch.bfloat16, torch.float16)),
+        Batched(halves.tracked, _later("tracking", "tracked"), is_costly=True),
+        Batched(
+            newton_schulz,
+            _later("newton_schulz", "iterate"),
+            (torch.bfloat16, torch.float16),
+            is_costly=True,
+        ),
         Batched(balance, _later("balancing", "balance"), (torch.bfloat16, torch.bfloat16)),
     )
 }
+_PRIMITIVES |= {rotate: halves.rotate, track_eigenvectors: halves.track_eigenvectors}
 PRIMITIVES: Lowerings = tuple(_PRIMITIVES.items())
 """For float32 programs, on any runner."""
 IN_KERNELS: Lowerings = (*PRIMITIVES, (positions, POINTWISE), (nearest_bfloat16, POINTWISE))
+
+_PUBLIC = {halves.tracked: track_eigenvectors}
 
 FusedRunner = _later("fused", "FusedRunner")
 is_interpreted = interpreter.is_on
@@ -91,6 +99,8 @@ def combine(runners: list[Any], indices: list[Any], is_periodic: bool) -> list[S
 
 
 def describe(program: Program) -> str:
-    calls = dict.fromkeys(node.op.primitive.__name__ for node in program.of_kind(Kind.BATCHED))
+    calls = dict.fromkeys(
+        _PUBLIC.get(n.op.primitive, n.op.primitive).__name__ for n in program.of_kind(Kind.BATCHED)
+    )
     around = f", around {' and '.join(calls)}" if calls else ""
     return f"kernel generated from the rule{around}"

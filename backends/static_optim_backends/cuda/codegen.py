@@ -16,7 +16,16 @@ from typing import Any
 import torch
 
 from static_optim.backends.plain import part_of
-from static_optim.program.graph import Kind, Node, Program, Shape, Source, Unsupported, ancestry
+from static_optim.program.graph import (
+    Kind,
+    Node,
+    Program,
+    Shape,
+    Source,
+    Unsupported,
+    ancestry,
+    aten,
+)
 from static_optim.program.slots import Slot
 from static_optim.rules import codes
 from static_optim.rules.primitives import positions
@@ -242,7 +251,9 @@ class _Writer:
                 self.body.append(f"store_scales({place}, start, count, {self._value(node)})")
                 continue
             place = self._pointer(self._cell(name), node.dtype, name)
-            self.body.append(_store(place, self._value(node), node.dtype, "mask"))
+            self.body.append(
+                _store(place, self._value(node), node.dtype, self._changed(name, node))
+            )
         alike: dict[Any, list[Node]] = {}
         for node in sweep.reductions:
             alike.setdefault((node.op, node.dtype), []).append(node)
@@ -283,6 +294,15 @@ class _Writer:
             ),
             body=_indent(self.loads + self.body, 1),
         )
+
+    def _changed(self, name: str, node: Node) -> str:
+        """The mask of a store. State that changes only at some steps is not written at the rest."""
+        keeps = node.op is aten.where.self and node.args[2] is self.program.stored[name]
+        if keeps and node.args[0].per_tensor and node not in self.stage.in_memory:
+            return (
+                f"within(offsets, tl.where({self._operand(node, node.args[0])}, count, 0), ALIGNED)"
+            )
+        return "mask"
 
     def lines(self, node: Node) -> Launch:
         operand, dims, _ = node.args

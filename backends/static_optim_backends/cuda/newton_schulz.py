@@ -7,17 +7,17 @@ iterations can run on the small `R` alone, and the wide `X` is multiplied once b
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from static_optim.rules.matrices import as_matrices, at_least, orthogonalize
+from static_optim.rules.matrices import Round, at_least, by_blocks, newton_schulz
 from static_optim_backends.cuda import symmetric
 from static_optim_backends.cuda.launch import Kernel
 
+Rounds = tuple[Round, ...]
 _BLOCK = 4096
 
 
@@ -33,21 +33,21 @@ def _divide(
     tl.store(target + matrix * numel + offsets, values / tl.load(norms + matrix), offsets < numel)
 
 
-def iterate(
-    tensors: Tensor, coefficients: Any, steps: int, eps: float | Tensor, matrix: Any
-) -> Tensor:
-    """`orthogonalize`, from a bfloat16 stack that it overwrites to a float16 one."""
-    x = as_matrices(tensors, matrix)
-    count, rows, columns = x.shape
-    if count == 0 or rows * columns >= 2**31:
-        return orthogonalize(tensors.float(), coefficients, steps, eps, matrix).half()
+def iterate(tensors: Tensor, rounds: Rounds, eps: float | Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """`newton_schulz`, from a bfloat16 stack that it overwrites to a float16 one."""
+    if tensors.numel() == 0 or max(sizes[:-1]) * sizes[-1] >= 2**31:
+        return newton_schulz(tensors.float(), rounds, eps, sizes).half()
+    return by_blocks(lambda x: _orthogonalized(x, rounds, eps), tensors, sizes)
+
+
+def _orthogonalized(x: Tensor, rounds: Rounds, eps: float | Tensor) -> Tensor:
     x = _normalized(x.contiguous(), eps)
-    spare = torch.empty_like(x)
-    for length in _runs(steps, coefficients, rows == columns):
-        factor = _iterate(symmetric.gram(x), length, coefficients)
+    spare, (_, rows, columns) = torch.empty_like(x), x.shape
+    for run in _runs(rounds, rows == columns):
+        factor = _iterate(symmetric.gram(x), run)
         torch.bmm(*((x, factor) if rows > columns else (factor, x)), out=spare)
         x, spare = spare, x
-    return x.view(tensors.shape)
+    return x
 
 
 def _normalized(matrices: Tensor, eps: float | Tensor) -> Tensor:
@@ -62,24 +62,25 @@ def _normalized(matrices: Tensor, eps: float | Tensor) -> Tensor:
     return result
 
 
-def _runs(steps: int, coefficients: tuple[float, float, float], square: bool) -> Iterator[int]:
-    """How many iterations to take from each fresh Gram matrix.
+def _runs(rounds: Rounds, square: bool) -> Iterator[Rounds]:
+    """The rounds to take from each fresh Gram matrix.
 
-    Rounding gives `R` slightly negative eigenvalues, which grow `a^2` times an iteration, so runs
-    are short. A square `X` is no wider than `R`, and gains nothing from them.
+    Rounding gives `R` slightly negative eigenvalues, which grow `a^2` times a round, so runs are
+    short, and shorter where `a` is large. A square `X` is no wider than `R`, and gains nothing.
     """
-    lengths = (1,) if square or abs(coefficients[0]) > 4 else (2, 3)
-    for length in itertools.cycle(lengths):
-        if steps == 0:
-            return
-        yield min(length, steps)
-        steps -= min(length, steps)
+    lengths = itertools.cycle((1,) if square else (2, 3))
+    while rounds:
+        run = rounds[: next(lengths)]
+        while len(run) > 1 and math.prod(abs(a) for a, _, _ in run) > 4**3:
+            run = run[:-1]
+        yield run
+        rounds = rounds[len(run) :]
 
 
-def _iterate(gram: Tensor, length: int, coefficients: tuple[float, float, float]) -> Tensor:
-    """The matrix that takes `X` through `length` iterations."""
-    factor = latest = symmetric.quadratic(gram, coefficients)
-    for _ in range(length - 1):
+def _iterate(gram: Tensor, rounds: Rounds) -> Tensor:
+    """The matrix that takes `X` through these rounds."""
+    factor = latest = symmetric.quadratic(gram, rounds[0])
+    for coefficients in rounds[1:]:
         gram = symmetric.commuting_product(latest, symmetric.commuting_product(gram, latest))
         latest = symmetric.quadratic(gram, coefficients)
         factor = symmetric.commuting_product(factor, latest)

@@ -20,7 +20,8 @@ from static_optim_backends.cuda.launch import is_capturing, on_device
 MOST_ELEMENTS = 2**26
 MOST_IN_A_PERIODIC_BUCKET = 2**21  # such work takes scratch of many times its state's size
 FEWEST_BUCKETS = 4
-_NEVER_WAIT = ("cat", "getitem", "new_zeros", "permute", "select", "slice")  # others may read data
+# Other operators may read data.
+_NEVER_WAIT = ("arange", "cat", "getitem", "new_zeros", "permute", "select", "slice")
 
 
 def schedules_for(runners: list[Any], indices: list[Any], is_periodic: bool) -> list[Schedule]:

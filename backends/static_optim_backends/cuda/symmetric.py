@@ -75,6 +75,11 @@ def gram(stack: Tensor) -> Tensor:
     return _launch(stack, stack, depth_first=stack.shape[1] > stack.shape[2])
 
 
+def inner(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
+    """`times left^T right + plus I`, for stacks of square matrices that make it symmetric."""
+    return _launch(left, right, depth_first=True, coefficients=(plus, 0, times))
+
+
 def commuting_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for stacks of symmetric matrices that commute."""
     return _launch(left, right)

@@ -71,6 +71,23 @@ def on_owners(function: Any, layout: Layout, parts: Tensor, *args: Any) -> Tenso
     return returned[:count, : parts[0].numel()].reshape(parts.shape)
 
 
+def in_shares(function: Any, axes: tuple[Axis, ...], *args: Any) -> Any:
+    """`function` of stacks that these ranks all hold. Each does its share, and gathers the rest."""
+    count = args[0].shape[0]
+    span = Layout((count,), axes, (0,) * len(axes)).box[0]
+    # A rank with no share takes the first, to learn the result's type while it waits.
+    taken = span if span.stop > span.start else slice(0, 1)
+    results = function(*[each[taken] if isinstance(each, Tensor) else each for each in args])
+
+    def whole(share: Tensor) -> Tensor:
+        layout = Layout((count, *share.shape[1:]), axes, (0,) * len(axes))
+        return gather(share[None, : span.stop - span.start], layout)[0]
+
+    return (
+        tuple([whole(each) for each in results]) if isinstance(results, tuple) else whole(results)
+    )
+
+
 def _flat(parts: Tensor, layout: Layout) -> Tensor:
     """A row for each part, as wide as any rank's."""
     numel = parts[0].numel()

@@ -17,12 +17,13 @@ from torch import Tensor
 from static_optim.backends.dtensor import blocks
 from static_optim.backends.dtensor.collectives import gather, on_owners, sum_over_ranks
 from static_optim.backends.dtensor.layout import Axis, Layout, box_shape, is_dtensor, layout_of
+from static_optim.backends.dtensor.sharing import shared
 from static_optim.program.graph import Batched, Kind, Meeting, Node, Program, Shape, Source, aten
 from static_optim.program.meetings import Offer
 from static_optim.program.respelling import AMAX, AMIN, SUM
 from static_optim.program.slots import Slot
 from static_optim.rules.codes import block_scales, spread
-from static_optim.rules.matrices import orthogonalize
+from static_optim.rules.matrices import newton_schulz
 from static_optim.rules.state import PARAM, SCALES
 
 Cuts = tuple[int | None, ...]  # for each mesh axis of the parameter, the dimension that it cuts
@@ -63,7 +64,10 @@ def describe(program: Program) -> list[str]:
     rounds = sum(depth > 0 for _, depth in program.times)
     phrases = {
         f"its shards exchange sums (rounds: {rounds})": rounds,
-        "each matrix is gathered on one rank": any(op.primitive is orthogonalize for op in calls),
+        "each matrix is gathered on one rank": any(
+            op.primitive is newton_schulz and not op.is_shared for op in calls
+        ),
+        "ranks share the costly work": any(op.is_shared for op in calls),
         "some values are gathered on every rank": any(op.primitive is gather for op in calls),
     }
     return [phrase for phrase, holds in phrases.items() if holds]
@@ -104,7 +108,7 @@ class _Cutter:
         if node.op in (spread, block_scales):
             return self._in_blocks(node, new)
         if all(self.known[new(each)][1] == self.whole for each in node.operands):
-            return self._placed(node, new, self.whole)
+            return shared(self._placed(node, new, self.whole), self.axes)
         shape, cuts = self.known[first := new(node.operands[0])]
         if node.kind is Kind.POINTWISE and node.op is not aten.expand.default:
             return self._pointwise(node, new)
@@ -116,9 +120,10 @@ class _Cutter:
         if node.kind is Kind.RESHAPE and (kept := _through_reshape(shape, cuts, node.shape)):
             local = box_shape(self._layout(node.shape, kept).box)
             return self._placed(node, new, kept, args=(first, local))
-        if node.kind is Kind.BATCHED and node.op.primitive is orthogonalize:
+        if node.kind is Kind.BATCHED and node.op.primitive is newton_schulz:
             return self._orthogonalized(node, new, shape, cuts)
-        return self._placed(node, lambda each: self._as(new(each), self.whole), self.whole)
+        whole = self._placed(node, lambda each: self._as(new(each), self.whole), self.whole)
+        return shared(whole, self.axes)
 
     def fit_to(self, value: Node, target: Node) -> Node:
         return value if value.per_tensor else self._as(value, self.known[target][1])
@@ -186,15 +191,14 @@ class _Cutter:
         )
 
     def _orthogonalized(self, node: Node, new: Any, shape: Shape, cuts: Cuts) -> Node:
-        matrix = node.args[-1] or shape[-2:]
-        args = (*node.arguments(new)[0][:-1], tuple(matrix))
+        *heights, width = node.args[-1]
         last_cut = max(dim for dim in cuts if dim is not None)
-        if math.prod(shape[last_cut + 1 :]) % math.prod(matrix) == 0:  # only between matrices
-            return self._placed(node, new, cuts, args=args)
+        if math.prod(shape[last_cut + 1 :]) % (sum(heights) * width) == 0:  # only between matrices
+            return self._placed(node, new, cuts)
         function = functools.partial(on_owners, node.op.function, self._layout(shape, cuts))
         dtypes = node.op.narrow_dtypes and (node.op.narrow_dtypes[0],) * 2
         op = replace(node.op, function=function, narrow_dtypes=dtypes, communicates=True)
-        return self._placed(node, new, cuts, args=args, op=op)
+        return self._placed(node, new, cuts, op=op)
 
     def _as(self, node: Node, wanted: Cuts) -> Node:
         """The same value, cut otherwise."""
@@ -206,6 +210,10 @@ class _Cutter:
         return self._moved.get((node, wanted), node)
 
     def _move(self, node: Node, shape: Shape, cuts: Cuts, wanted: Cuts) -> Node:
+        is_view = node.kind is Kind.RESHAPE or node.op is aten.permute.default
+        if wanted == self.whole and is_view:  # all views of a value share its one gathering
+            how = shape if node.kind is Kind.RESHAPE else node.args[1]
+            return node.over(lambda each: each, args=(self._as(node.args[0], wanted), how))
         if wanted == self.whole:
             function = functools.partial(_gathered, self._layout(shape, cuts))
             op = Batched(gather, function, communicates=True)
