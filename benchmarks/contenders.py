@@ -71,6 +71,8 @@ class Algorithm:
                 peers["heavyball compiled"] = partial(
                     make, storage_dtype=precision, consume_grad=False
                 )
+            elif package == "dion":
+                peers["dion compiled"] = partial(make, nesterov=True, use_triton=True)
             elif (package, name) == ("pytorch_optimizer", "Muon"):
                 peers[package] = lambda params, make=make: make(
                     [dict(params=params, use_muon=True)]
@@ -110,9 +112,21 @@ ALGORITHMS = {
     "RMSprop": Algorithm("RMSprop", 5),
     "Rprop": Algorithm("Rprop", 7),
     "Lion": Algorithm("Lion", 5, {}, ("optimi:Lion", "pytorch_optimizer:Lion", "timm.optim:Lion")),
+    "ScheduleFreeAdamW": Algorithm("ScheduleFreeAdamW", 7, {}, ("schedulefree:AdamWScheduleFree",)),
+    "AdEMAMix": Algorithm("AdEMAMix", 9, {}, ("pytorch_optimizer:AdEMAMix",)),
+    # It reads six tensors and writes three, and after its sums reads three and writes one.
+    "Prodigy": Algorithm("Prodigy", 13, dict(lr=1.0, d0=1e-3), ("prodigyopt:Prodigy",)),
     "Adafactor": Algorithm("Adafactor", None),
     "Sinkhorn": Algorithm("Sinkhorn", 12, workloads=EMBEDDINGS),
     "Muon": Algorithm(
-        "Muon", None, {}, ("pytorch_optimizer:Muon", "timm.optim:Muon"), HIDDEN_MATRICES
+        "Muon",
+        None,
+        {},
+        ("pytorch_optimizer:Muon", "timm.optim:Muon", "dion:Muon"),
+        HIDDEN_MATRICES,
+    ),
+    "NorMuon": Algorithm("NorMuon", None, {}, ("dion:NorMuon",), HIDDEN_MATRICES),
+    "SOAP": Algorithm(
+        "SOAP", None, {}, ("pytorch_optimizer:SOAP",), {"gpt2": HIDDEN_MATRICES["gpt2"]}
     ),
 }

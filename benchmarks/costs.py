@@ -43,12 +43,31 @@ def scaling(args: argparse.Namespace) -> None:
         del params, optimizer
 
 
-def own_rule(args: argparse.Namespace) -> None:
-    params = parameters_with_gradients(ALGORITHMS["Muon"].workloads[args.workload])
-    algorithms = static_optim.Muon, RowNormalisedMuon
-    rounds = [[max(time_steps(each, params).values()) for each in algorithms] for _ in range(3)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    print(f"Muon {ours:.2f} ms, a user's row-normalised Muon {theirs:.2f} ms ({theirs / ours:.2f})")
+def variants(_: argparse.Namespace) -> None:
+    """On GPT-2's matrices, with the fused QKV weights as (out, in)."""
+    hidden = ALGORITHMS["Muon"].workloads["gpt2"]
+    params = parameters_with_gradients([(2304, 768) if s == (768, 2304) else s for s in hidden])
+
+    def with_all_options(params: list) -> static_optim.Muon:
+        fused, others = ([p for p in params if (len(p) == 2304) == own] for own in (True, False))
+        return static_optim.Muon(
+            [dict(params=fused, row_blocks=(1536, 384, 384)), dict(params=others)],
+            ns_coefficients="polar_express",
+            adjust_lr_fn="spectral_unclamped",
+            cautious=True,
+            cautious_decay=True,
+        )
+
+    factories = {
+        "Muon": static_optim.Muon,
+        "Muon with all its options": with_all_options,
+        "NorMuon": static_optim.NorMuon,
+        "A user's row-normalised Muon": RowNormalisedMuon,
+    }
+    rounds = [[max(time_steps(f, params).values()) for f in factories.values()] for _ in range(3)]
+    times = [statistics.median(own) for own in zip(*rounds, strict=True)]
+    for name, time in zip(factories, times, strict=True):
+        print(f"{name}: {time:.2f} ms ({time / times[0]:.2f})")
 
 
 def packed(_: argparse.Namespace) -> None:
@@ -90,7 +109,7 @@ def cpu(_: argparse.Namespace) -> None:
 
 def main() -> None:
     commands = {"first-step": first_step, "scaling": scaling, "packed": packed, "cpu": cpu}
-    commands["own-rule"] = own_rule
+    commands["variants"] = variants
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="AdamW")

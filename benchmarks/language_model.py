@@ -5,36 +5,19 @@ The weights are bfloat16, and the text is the Python source that is installed. I
 """
 
 import argparse
-import random
-import sysconfig
-from itertools import islice
-from pathlib import Path
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor, nn
 
 import static_optim
+from benchmarks import corpus
+from benchmarks.corpus import CONTEXT, VOCABULARY
 from examples.gpt import GPT, next_byte_loss
 from static_optim.schedules import Constant, Linear, Sequential
 
-VOCABULARY, CONTEXT, BATCH = 8192, 512, 32
+BATCH = 32
 VALIDATION_BATCHES = 16
 RATES = {"AdamW": 1.5e-3, "Hybrid": 4e-3}
-
-
-def windows_of_source(count: int) -> Tensor:
-    """That many runs of `CONTEXT + 1` tokens, from files in a fixed random order."""
-    paths = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
-    random.Random(0).shuffle(paths)
-    texts = (path.read_text(errors="ignore")[:50_000] for path in paths)
-    tokenizer, tokens = ByteLevelBPETokenizer(), []
-    tokenizer.train_from_iterator(islice(texts, 1000), VOCABULARY, show_progress=False)
-    while len(tokens) < count * (CONTEXT + 1):
-        if not (some := list(islice(texts, 500))):
-            raise SystemExit("Too little Python source is installed for so many steps.")
-        tokens += [token for each in tokenizer.encode_batch(some) for token in each.ids]
-    return torch.tensor(tokens[: count * (CONTEXT + 1)]).view(count, -1).cuda()
 
 
 @torch.compile
@@ -64,7 +47,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
-    windows = windows_of_source((VALIDATION_BATCHES + args.steps) * BATCH)
+    windows = corpus.windows((VALIDATION_BATCHES + args.steps) * BATCH).long().cuda()
     for name in args.optimizers:
         for storage in (torch.float32, torch.int8):
             losses = [validation_loss(name, storage, seed, windows) for seed in range(args.seeds)]

@@ -17,7 +17,7 @@ import torch
 from benchmarks.contenders import ALGORITHMS, PRECISIONS, Algorithm, Factory
 from benchmarks.report import describe, plot, summary
 from benchmarks.timing import copy_bandwidth, median_ms
-from benchmarks.workloads import Shapes, parameters_with_gradients
+from benchmarks.workloads import MODELS, Shapes, parameters_with_gradients
 from static_optim_backends.cuda import snapshot
 
 
@@ -25,6 +25,8 @@ def build(factory: Factory, params: list) -> torch.optim.Optimizer:
     optimizer = factory(params)
     if hasattr(optimizer, "schedule_hessian_update"):
         optimizer.update_hessian()
+    if hasattr(optimizer, "train"):
+        optimizer.train()
     return optimizer
 
 
@@ -58,7 +60,11 @@ def check(algorithm: Algorithm, precision: str, shapes: Shapes) -> dict[str, flo
     """How far two fused steps are from two plain ones, and the scratch memory that they take."""
     dtype = PRECISIONS[precision][0]
     # At the usual rate Muon's step is a fraction of a bfloat16 weight's last bit.
-    lr = 1.0 if algorithm.name == "Muon" and dtype != torch.float32 else 1e-3
+    lr = (
+        1.0
+        if "Muon" in algorithm.name and dtype != torch.float32
+        else algorithm.settings.get("lr", 1e-3)
+    )
     runs = {}
     for backend in ("plain", "auto"):
         params = parameters_with_gradients(shapes, dtype)
@@ -75,8 +81,8 @@ def check(algorithm: Algorithm, precision: str, shapes: Shapes) -> dict[str, flo
     error = float(
         (fused - plain).norm(dtype=torch.float32) / (plain - start).norm(dtype=torch.float32)
     )
-    # Muon and Sinkhorn are accurate to bfloat16, and so is any rule on bfloat16 weights.
-    limit = 0.03 if dtype != torch.float32 or algorithm.name in ("Muon", "Sinkhorn") else 1e-4
+    # The rules for matrices work in 16 bits, and so does any rule on bfloat16 weights.
+    limit = 0.03 if dtype != torch.float32 or algorithm.workloads is not MODELS else 1e-4
     return {"error": error, "agrees": error <= limit, "scratch": scratch / start.nbytes}
 
 
@@ -113,7 +119,7 @@ def main() -> None:
     parser.add_argument(
         "--compiled",
         nargs="*",
-        default=["AdamW/gpt2/float32"],
+        default=["AdamW/gpt2/float32", "Muon/gpt2/float32", "NorMuon/gpt2/float32"],
         help="the cases in which the peers that take minutes to compile run too",
     )
     parser.add_argument("--out", type=Path, default=Path("runs/step_time.json"))

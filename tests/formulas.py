@@ -81,24 +81,32 @@ def sinkhorn(
     return p
 
 
-def newton_schulz(matrix, steps=5):
+def newton_schulz(matrix, steps=5, rounds=None):
     """Through the SVD: the iteration applies its polynomial to each singular value."""
     u, s, vt = np.linalg.svd(matrix, full_matrices=False)
     s = s / max(norm(s), 1e-7)
-    for _ in range(steps):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    for a, b, c in rounds or [(3.4445, -4.775, 2.0315)] * steps:
+        s = a * s + b * s**3 + c * s**5
     return (u * s) @ vt
 
 
 def muon(
-    p, grads, lr, weight_decay=0.1, momentum=0.95, nesterov=True, ns_steps=5, adjust_lr_fn=None
+    p,
+    grads,
+    lr,
+    weight_decay=0.1,
+    momentum=0.95,
+    nesterov=True,
+    ns_steps=5,
+    adjust_lr_fn=None,
+    rounds=None,
 ):
     m, (rows, columns) = 0, p.shape
     gain = 0.2 * max(rows, columns) ** 0.5 if adjust_lr_fn else max(1, rows / columns) ** 0.5
     for g in grads:
         m = momentum * m + (1 - momentum) * g
         u = momentum * m + (1 - momentum) * g if nesterov else m
-        p = p * (1 - lr * weight_decay) - lr * gain * newton_schulz(u, ns_steps)
+        p = p * (1 - lr * weight_decay) - lr * gain * newton_schulz(u, ns_steps, rounds)
     return p
 
 

@@ -68,6 +68,7 @@ class Hybrid(ModelOptimizer):
         sinkhorn, muon, adamw: Arguments for that algorithm alone, such as `{"lr": 3e-4}`.
             Under a schedule, an algorithm's own rate or decay keeps its ratio to Hybrid's.
         routing: Globs of parameter names, each with the algorithm that its matches must get.
+            `"routers"`, `"adapters"`, `"position_biases"` and `"decay_rates"` match by kind.
     """
 
     ranges = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}

@@ -19,6 +19,13 @@ _CONVOLUTIONS = (
 )
 _HEAD_NAME = re.compile(r"(.*_)?head|output|classifier|score|unembed.*")
 _TABLE_NAME = re.compile(r"emb|token|(^|_)(pos|position|positions|positional|pe|wpe)(_|$)")
+# Kinds of parameter on which recipes disagree. `routing` takes these words in place of a glob.
+KINDS = {
+    "adapters": re.compile(r"(^|\.)lora_(embedding_)?[AB]\b"),
+    "routers": re.compile(r"(^|\.)(router(\.\w+)?|gate)\.weight$"),
+    "position_biases": re.compile(r"relative_attention_bias\.weight$"),
+    "decay_rates": re.compile(r"(^|\.)A_log$"),
+}
 
 
 class Assignment(NamedTuple):
@@ -30,6 +37,7 @@ class Assignment(NamedTuple):
     decays: bool = True
     stacked: bool | str = False  # as Muon takes it
     transposed: bool = False  # stored as (in, out)
+    kind: str | None = None
 
 
 class Route(NamedTuple):
@@ -52,7 +60,7 @@ class Routing(list[Route]):
 
 
 def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assignment]:
-    """`overrides` maps globs to algorithms, and the first match wins."""
+    """`overrides` maps globs, or `KINDS`, to algorithms, and the first match wins."""
     if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no shape yet: run the model once first")
     heads = _heads(model)
@@ -61,13 +69,29 @@ def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assign
         if sharder := hidden_sharder(param):
             raise ValueError(f"{sharder} has flattened {name!r}, and matrices need their shapes")
         layer = model.get_submodule(name.rpartition(".")[0])
-        uses.setdefault(param, []).append(_choose(name, param, layer, layer in heads))
+        use = _choose(name, param, layer, layer in heads)
+        if use.role != OTHERS and (kind := _kind_of(name, model)):
+            use = use._replace(kind=kind, reason=f"{use.reason}, one of the {kind!r}")
+        uses.setdefault(param, []).append(use)
 
-    names = [use.name for tied in uses.values() for use in tied]
+    every = [use for tied in uses.values() for use in tied]
     for glob in overrides:
-        if not any(fnmatchcase(name, glob) for name in names):
-            raise ValueError(f"routing {glob!r} matches no parameter; names look like {names[:3]}")
+        if not any(_matches(use, glob) for use in every):
+            names = [use.name for use in every[:3]]
+            raise ValueError(f"routing {glob!r} matches no parameter; names look like {names}")
     return {param: _settle(tied, overrides) for param, tied in uses.items()}
+
+
+def _kind_of(name: str, model: nn.Module) -> str | None:
+    kind = next((kind for kind, pattern in KINDS.items() if pattern.search(name)), None)
+    if kind == "routers" and name.endswith("gate.weight"):  # a dense MLP may have a gate too
+        siblings = model.get_submodule(".".join(name.split(".")[:-2])).named_children()
+        return kind if any("expert" in sibling for sibling, _ in siblings) else None
+    return kind
+
+
+def _matches(use: Assignment, glob: str) -> bool:
+    return use.kind == glob or fnmatchcase(use.name, glob)
 
 
 def _settle(uses: list[Assignment], overrides: Mapping[str, str]) -> Assignment:
@@ -75,7 +99,7 @@ def _settle(uses: list[Assignment], overrides: Mapping[str, str]) -> Assignment:
     assignment = next((use for use in uses if use.role == EMBEDDINGS), uses[0])
     reason = assignment.reason
     for glob, algorithm in overrides.items():
-        if any(fnmatchcase(use.name, glob) for use in uses):
+        if any(_matches(use, glob) for use in uses):
             assignment, reason = assignment._replace(role=algorithm), f"matches {glob!r}"
             break
     if len(uses) > 1:

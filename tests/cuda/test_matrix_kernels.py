@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from static_optim import Adafactor, Muon, Sinkhorn
+from static_optim import SOAP, Adafactor, Muon, Sinkhorn
+from static_optim.rules import eigenbasis, matrices
 from static_optim.runtime import dispatch
-from static_optim_backends.cuda import products, symmetric
+from static_optim_backends.cuda import halves, products, symmetric, tracking
 from tests import formulas
 from tests.support import (
     DEVICE,
@@ -53,18 +54,22 @@ def test_symmetric_products(shape):
 @pytest.mark.parametrize(
     "shape", [(64, 24), *on_gpu((768, 768), (512, 2048), (3072, 768), (16, 2048))]
 )
-def test_muon_is_as_accurate_as_bfloat16_on_ill_conditioned_gradients(shape, decades):
+@pytest.mark.parametrize("coefficients", [matrices.NEWTON_SCHULZ, "polar_express"])
+def test_muon_is_as_accurate_as_bfloat16_on_ill_conditioned_gradients(shape, decades, coefficients):
     (noise,) = random_tensors([shape], 0)
     u, _, vt = torch.linalg.svd(noise, full_matrices=False)
     grad = (u * torch.logspace(0, -decades, min(shape), device=DEVICE)) @ vt
-    exact = exact_update(formulas.muon, grad)
-    ours = relative_error(update_for(Muon, grad, backend="triton"), exact)
+    rounds = matrices.rounds_of(coefficients, 5)
+    exact = exact_update(formulas.muon, grad, rounds=rounds)
+    ours = relative_error(
+        update_for(Muon, grad, backend="triton", ns_coefficients=coefficients), exact
+    )
 
     x = (grad if shape[0] <= shape[1] else grad.T).bfloat16()
     x = x / x.norm()
-    for _ in range(5):
+    for a, b, c in rounds:
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     standard = -x.float() if shape[0] <= shape[1] else -x.T.float() * (shape[0] / shape[1]) ** 0.5
     assert ours < 1.25 * relative_error(standard, exact)
 
@@ -74,6 +79,8 @@ def test_muon_stays_bounded_on_a_gradient_of_rank_one_or_zero(shape):
     left, right = random_tensors([(shape[0], 1), (1, shape[1])], 0)
     update = update_for(Muon, left @ right, backend="triton")
     assert 0.6 < torch.linalg.matrix_norm(update, ord=2) < 1.25
+    steep = update_for(Muon, left @ right, backend="triton", ns_coefficients="polar_express")
+    assert 0.6 < torch.linalg.matrix_norm(steep, ord=2) < 1.25
     assert not update_for(Muon, 0 * left @ right, backend="triton", ns_steps=1).any()
 
 
@@ -149,6 +156,41 @@ def test_an_approximate_product_has_11_bits_and_float32s_range(size, layout, mon
         for approximate in (False, True)
     ]
     assert errors[0].max() < 1e-5 < errors[1].max() < 1e-3
+
+
+@pytest.mark.parametrize("scale", [1e-12, *on_gpu(1e8)])
+@pytest.mark.parametrize("size", [21, *on_gpu(512, 769)])
+def test_tracking_in_float16_takes_the_plain_sweep_and_converges_as_far(size, scale):
+    (noise,) = random_tensors([(2 if DEVICE == "cuda" else 1, size, 2 * size)], 0)
+    rows = torch.linalg.qr(noise[:, :, :size])[0] * torch.logspace(0, -2, size, device=DEVICE)
+    factors, start = scale * rows @ rows.mT, torch.eye(size, device=DEVICE).expand_as(rows)
+    plain, narrow = start, start.half()
+    for sweep in range(30 if DEVICE == "cuda" else 3):
+        plain, narrow = (
+            eigenbasis.track_eigenvectors(factors, plain),
+            tracking.tracked(factors, narrow, 1),
+        )
+        assert sweep > 0 or relative_error(narrow, plain) < 0.03
+    narrow = narrow.float()
+    assert (narrow.mT @ narrow - start).abs().max() < 2e-3
+    turned = [basis.mT @ factors @ basis for basis in (plain, narrow)]
+    off = [relative_error(each * start, each) for each in turned]
+    assert off[1] < 1.2 * off[0] + 2e-3
+
+
+@pytest.mark.parametrize("scale", [1e-7, *on_gpu(1e5)])
+@pytest.mark.parametrize("shape", [(16, 10), *on_gpu((512, 2048), (1031, 1027))])
+def test_soap_in_float16_follows_its_formula(shape, scale, monkeypatch):
+    monkeypatch.setattr(halves, "LARGE", min(halves.LARGE, shape[0]))
+    grads = [scale * grad for grad in random_tensors([shape] * 3, 0)]
+    param = nn.Parameter(torch.zeros_like(grads[0]))
+    optimizer, bases = SOAP([param], lr=1, backend="triton"), []
+    for param.grad in grads:
+        held = [optimizer.state[param][f"{side}_basis"] for side in ("left", "right")]
+        bases.append([basis[0].double().cpu().numpy() for basis in held])
+        optimizer.step()
+    grads = [grad.double().cpu().numpy() for grad in grads]
+    assert 1e-5 < relative_error(param, formulas.soap(0 * grads[0], grads, bases, lr=1)) < 3e-3
 
 
 @pytest.mark.parametrize("algorithm", [Muon, Sinkhorn, Adafactor])

@@ -79,7 +79,7 @@ def _turn(
 ) -> None:
     """Phase 0 finds each row's favour, phase 1 its shrinkage, and phase 2 writes the turn."""
     top = tl.program_id(0) * ROWS  # the stack's rows are numbered through
-    rows, first = top + tl.arange(0, ROWS)[:, None], top // size * size
+    rows, first = top + tl.arange(0, ROWS)[:, None], tl.multiple_of(top // size * size, 16)
     own = tl.load(diagonal + rows)
     gathered = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, size, COLUMNS):

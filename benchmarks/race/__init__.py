@@ -1,0 +1,1 @@
+"""Which optimizer reaches a loss soonest: python -m benchmarks.race --help"""
