@@ -57,14 +57,16 @@ def test_normuon_follows_its_formula(path):
     [("polar_express", POLAR_EXPRESS, 1.02), ([[2, -1.5, 0.5], (1.5, -0.5, 0)],) * 2 + (1,)],
 )
 def test_each_round_has_its_coefficients_and_the_rate_is_unclamped(given, rounds, safety, path):
-    (grad,) = gradients((6, 24), 1)
+    (grad,) = gradients((6, 24), 1, torch.float64 if path == "eager" else torch.float32)
     u, s, vt = np.linalg.svd(exact(grad), full_matrices=False)
     s = s / (safety * np.linalg.norm(s))
     for a, b, c in rounds:
         s = a * s + b * s**3 + c * s**5
     settings = dict(ns_coefficients=given, adjust_lr_fn="spectral_unclamped", weight_decay=0)
     actual = trained(Muon, [grad], path, **settings)[0]
-    assert relative_error(actual, 0.01 - 0.1 * 0.5 * (u * s) @ vt) < tolerance(path)
+    assert relative_error(actual, 0.01 - 0.1 * 0.5 * (u * s) @ vt) < (
+        1e-9 if path == "eager" else 3e-2
+    )
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -159,4 +159,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    torch.set_float32_matmul_precision("high")  # TF32, for the peers' products
     main()

@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 import static_optim
 from static_optim import Hybrid
 
-WARMUP, DECAY, BETAS = 50, 0.1, (0.9, 0.95)
+WARMUP, DECAY, BETAS, CLIP = 50, 0.1, (0.9, 0.95), 1.0
 
 
 class Recipe(NamedTuple):
     rate: float
     build: Callable[[nn.Module, float, int], list[Optimizer]]  # takes the rate and the steps
     is_scheduled: bool = True
-    compiles: bool = True  # whether the model does
+    hooks_every: int = 0  # so many steps, the model runs uncompiled, to give it statistics
 
 
 def groups(params: Any) -> list[dict[str, Any]]:
@@ -28,7 +28,10 @@ def groups(params: Any) -> list[dict[str, Any]]:
 
 
 def alone(name: str, **settings: Any) -> Callable[..., list[Optimizer]]:
-    algorithm, settings = getattr(static_optim, name), dict(weight_decay=DECAY) | settings
+    algorithm, settings = (
+        getattr(static_optim, name),
+        dict(weight_decay=DECAY, max_grad_norm=CLIP) | settings,
+    )
     return lambda model, rate, steps: [algorithm(groups(model.parameters()), rate, **settings)]
 
 
@@ -37,7 +40,9 @@ def hybrid(
 ) -> Callable[..., list[Optimizer]]:
     """With one rate for all its algorithms."""
     roles = dict(matrices=matrices, embeddings=embeddings, adamw=dict(betas=BETAS))
-    return lambda model, rate, steps: [Hybrid(model, rate, DECAY, **roles, **options)]
+    return lambda model, rate, steps: [
+        Hybrid(model, rate, DECAY, max_grad_norm=CLIP, **roles, **options)
+    ]
 
 
 def ademamix(model: nn.Module, rate: float, steps: int) -> list[Optimizer]:
@@ -49,10 +54,13 @@ def soap_by_qr(model: nn.Module, rate: float, steps: int) -> list[Optimizer]:
     """pytorch-optimizer's, which refreshes its bases by QR every 10 steps, as the paper does."""
     hidden = {param: None for param in model.blocks.parameters() if param.ndim == 2}
     rest = groups(param for param in model.parameters() if param not in hidden)
-    return [
-        importlib.import_module("pytorch_optimizer").SOAP(list(hidden), rate, weight_decay=DECAY),
-        static_optim.AdamW(rest, rate, BETAS, weight_decay=DECAY),
-    ]
+    soap = importlib.import_module("pytorch_optimizer").SOAP(list(hidden), rate, weight_decay=DECAY)
+
+    def clip(*_: Any) -> None:
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+
+    soap.register_step_pre_hook(clip)
+    return [soap, static_optim.AdamW(rest, rate, BETAS, weight_decay=DECAY)]
 
 
 RECIPES = {
@@ -64,7 +72,7 @@ RECIPES = {
         0.012, hybrid({"normuon": dict(ns_coefficients="polar_express")}, cautious_decay=True)
     ),
     "SOAP": Recipe(0.006, hybrid("soap")),
-    "Hadron": Recipe(0.012, hybrid("hadron"), compiles=False),
+    "Hadron": Recipe(0.012, hybrid("hadron"), hooks_every=10),
     "AdEMAMix": Recipe(0.002, ademamix),
     "ScheduleFreeAdamW": Recipe(
         0.004, alone("ScheduleFreeAdamW", betas=BETAS, warmup_steps=WARMUP), is_scheduled=False

@@ -1,6 +1,8 @@
 """One run of the race."""
 
 import math
+from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -22,14 +24,33 @@ class Point(NamedTuple):
     loss: float
 
 
+def captured_backward(model: nn.Module, like: Tensor) -> Callable[[Tensor], None]:
+    """Both passes as a CUDA graph, so that the race does not measure the host."""
+    batch, graph, stream = like.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            model(batch).backward()
+            model.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        model(batch).backward()
+
+    def replay(windows: Tensor) -> None:
+        batch.copy_(windows)
+        graph.replay()
+
+    return replay
+
+
 def train(
     recipe: Recipe, rate: float, steps: int, seed: int, windows: Tensor, model: GPT
 ) -> list[Point]:
     """The validation loss every 100 steps. The rate falls linearly over the second half."""
     held, rest = windows.tensor_split([VALIDATION_BATCHES * BATCH])
     order = torch.randperm(len(rest), generator=torch.Generator().manual_seed(seed))
-    batches = iter(rest[order.to(rest.device)].split(BATCH))
-    loss_on = torch.compile(model) if recipe.compiles and windows.is_cuda else model
+    batches = enumerate(rest[order.to(rest.device)].split(BATCH))
+    loss_on = torch.compile(model) if windows.is_cuda else model
+    replay = captured_backward(loss_on, held[:BATCH]) if windows.is_cuda else None
     optimizers = recipe.build(model, rate, steps)
     schedulers = [
         LambdaLR(each, lambda step: min((step + 1) / WARMUP, 1, 2 * (1 - step / steps)))
@@ -38,12 +59,14 @@ def train(
     ]
 
     def take(count: int) -> None:
-        for _ in range(count):
-            loss_on(next(batches)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for step, batch in islice(batches, count):
+            if replay and not (recipe.hooks_every and step % recipe.hooks_every == 0):
+                replay(batch)
+            else:
+                model.zero_grad(set_to_none=False)
+                model(batch).backward()
             for optimizer in optimizers:
                 optimizer.step()
-                optimizer.zero_grad()
             for scheduler in schedulers:
                 scheduler.step()
 

@@ -46,12 +46,14 @@ def test_a_kind_of_parameter_is_named_and_can_be_routed_by_that_name(build, kind
     named = [route for route in usual.values() if "one of the" in route.reason]
     assert len(named) == sum(map(len, kinds.values()))
     for kind, endings in kinds.items():
-        moved = [r for r in Hybrid(model, routing={kind: "lion"}).routing() if r.algorithm == "lion"]
+        moved = [
+            r for r in Hybrid(model, routing={kind: "lion"}).routing() if r.algorithm == "lion"
+        ]
         for route, ending in zip(moved, endings, strict=True):
             assert route.parameter.endswith(ending) and kind in usual[route.parameter].reason
 
 
-def test_under_hadron_experts_and_routers_get_muon_and_the_model_learns():
+def test_under_hadron_experts_and_routers_get_muon_and_the_model_learns_as_fast():
     model = language_model("mixtral", num_local_experts=4)
     optimizer = Hybrid(model, lr=0.03, matrices="hadron")
     routes = {route.parameter.split("layers.0.")[-1]: route for route in optimizer.routing()}
@@ -60,21 +62,28 @@ def test_under_hadron_experts_and_routers_get_muon_and_the_model_learns():
         assert routes[name].algorithm == "muon"
     assert optimizer.param_groups[routes["mlp.experts.down_proj"].group]["stacked"] is True
 
-    tokens, losses = torch.randint(32, (4, 8)), []
-    for _ in range(15):
-        losses.append(model(tokens, labels=tokens).loss)
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert losses[-1] < losses[0] / 3
+    def final_loss(model, optimizer):
+        for _ in range(15):
+            (loss := model(tokens, labels=tokens).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    tokens, twin = torch.randint(32, (4, 8)), language_model("mixtral", num_local_experts=4)
+    assert final_loss(model, optimizer) < 1.1 * final_loss(twin, Hybrid(twin, lr=0.03)) < 2.5
 
 
 def test_hadron_takes_steps_of_adamws_size_and_normuon_knows_conv1ds_neurons():
-    model = transformers.GPT2Model(transformers.GPT2Config(32, 8, n_embd=16, n_layer=1, n_head=2))
+    model = transformers.GPT2Model(
+        transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)
+    )
     weight = model.h[0].mlp.c_fc.weight
     assert Hybrid(model, matrices=NorMuon).state[weight]["row_var"].shape == (1, 64)
 
-    optimizer, before = Hybrid(model, lr=1, weight_decay=0, matrices="hadron"), weight.detach().clone()
+    optimizer, before = (
+        Hybrid(model, lr=1, weight_decay=0, matrices="hadron"),
+        weight.detach().clone(),
+    )
     model(torch.randint(32, (8, 8))).last_hidden_state[..., 0].square().mean().backward()
     optimizer.step()
     assert 0.1 < (weight - before).square().mean().sqrt() < 0.25

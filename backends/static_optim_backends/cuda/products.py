@@ -45,13 +45,18 @@ def _narrowed(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """In float16, padded for tensor cores, and each row's largest magnitude."""
     stack = matrices.reshape(-1, *matrices.shape[-2:])
     peaks = torch.linalg.vector_norm(stack, torch.inf, 2)
+    return narrowed(stack, peaks), peaks
+
+
+def narrowed(stack: Tensor, peaks: Tensor) -> Tensor:
+    """Each row scaled by a bound on its magnitudes."""
     is_transposed = stack.mT.is_contiguous()  # cuBLAS reads a transpose as it lies
     source = stack.mT if is_transposed else stack.contiguous()
     count, *sizes = source.shape
     narrow = stack.new_empty(count, *(size + -size % 16 for size in sizes), dtype=torch.float16)
     if is_transposed:
-        return _scaled(source, None, peaks, narrow).mT, peaks
-    return _scaled(source, peaks, None, narrow), peaks
+        return _scaled(source, None, peaks, narrow).mT
+    return _scaled(source, peaks, None, narrow)
 
 
 def _scaled(source: Tensor, rows: Tensor | None, columns: Tensor | None, target: Tensor) -> Tensor:

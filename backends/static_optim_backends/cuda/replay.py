@@ -17,7 +17,8 @@ from static_optim_backends.cuda.fused import FusedRunner, mark_written
 from static_optim_backends.cuda.launch import is_capturing, on_device
 
 # A graph holds on to its scratch memory, and larger models keep the GPU busy without one.
-MOST_ELEMENTS = 2**26
+MOST_WEIGHTS = 2**26
+MOST_ELEMENTS = 2**27  # for more weights than that: of each one's largest tensor, in all
 MOST_IN_A_PERIODIC_BUCKET = 2**21  # such work takes scratch of many times its state's size
 FEWEST_BUCKETS = 4
 # Other operators may read data.
@@ -35,8 +36,11 @@ def schedules_for(runners: list[Any], indices: list[Any], is_periodic: bool) -> 
             *schedules_for(list(compress(runners, small)), list(compress(indices, small)), False),
         ]
     staged = [r for r in runners if isinstance(r, FusedRunner) and not r.program.any_shape]
-    elements = sum(slot.param.numel() for runner in staged for slot in runner.slots)
-    pays = not is_periodic and elements <= MOST_ELEMENTS and len(staged) >= FEWEST_BUCKETS
+    slots = [slot for runner in staged for slot in runner.slots]
+    is_small = sum(slot.param.numel() for slot in slots) <= MOST_WEIGHTS
+    is_small |= sum(slot.size for slot in slots) <= MOST_ELEMENTS
+    iterates = any(n.op.is_costly for r in staged for n in r.program.of_kind(Kind.BATCHED))
+    pays = not is_periodic and is_small and (iterates or len(staged) >= FEWEST_BUCKETS)
     # A packed step is short enough on the host for its few launches to show.
     pays |= bool(runners) and not (staged or is_periodic) and all(map(_is_packed, runners))
     replays = pays and all(_can_record(each, runners[0].slots[0].param.device) for each in runners)

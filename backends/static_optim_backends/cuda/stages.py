@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from static_optim.program.graph import Kind, Node, Program, ancestry
+from static_optim.program.graph import Kind, Node, Program, ancestry, aten
 from static_optim.rules.state import PARAM
 
 
@@ -169,6 +169,10 @@ def _place_work(program: Program) -> tuple[list[Stage], dict[Node, int]]:
                     if each.kind is Kind.POINTWISE:
                         spill(Spill(each, each.dtype), ready[each])
                         ready[node] = max(ready[node], ready[each] + 1)
+                for each in () if program.any_shape else filter(_is_cast_to_bytes, node.operands):
+                    spill(
+                        Spill(each, each.dtype) if ready[each] < ready[node] else None, ready[each]
+                    )
             elif node.kind is Kind.REDUCTION:
                 own, size = stage(ready[node]), _size(program, node.args[0])
                 (
@@ -197,6 +201,11 @@ def _place_work(program: Program) -> tuple[list[Stage], dict[Node, int]]:
 
 
 _ENDS_STAGE = (Kind.REDUCTION, Kind.BATCHED, Kind.OTHER)
+
+
+def _is_cast_to_bytes(node: Node) -> bool:
+    """Later stages can read it for less than what it was computed from."""
+    return node.op is aten._to_copy.default and node.dtype == torch.int8 and not node.per_tensor
 
 
 def _note_memory(stages: list[Stage]) -> None:

@@ -12,7 +12,7 @@ from static_optim.rules import eigenbasis
 from static_optim_backends.cuda import symmetric
 from static_optim_backends.cuda.device_functions import libdevice
 from static_optim_backends.cuda.launch import Kernel
-from static_optim_backends.cuda.products import padded
+from static_optim_backends.cuda.products import narrowed, padded
 
 _ROWS, _COLUMNS = 8, 256  # of a tile
 _WEAK = tl.constexpr(eigenbasis.WEAK_CORRELATION)
@@ -25,9 +25,8 @@ def tracked(matrices: Tensor, basis: Tensor, sweeps: int) -> Tensor:
     shape, size = basis.shape, basis.shape[-1]
     matrices = matrices.reshape(-1, size, size)
     # No entry exceeds the trace, in any basis.
-    scale = 2**15 / matrices.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-30)
-    narrow = torch.empty_like(matrices, dtype=torch.float16)
-    narrow = padded(torch.mul(matrices, scale.view(-1, 1, 1), out=narrow))
+    traces = matrices.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)
+    narrow = narrowed(matrices, traces.expand(-1, size).contiguous()).contiguous()
     basis = padded(basis.reshape(-1, size, size)).contiguous()
     for _ in range(sweeps):
         basis = basis @ _exponential(_jacobi_turn(symmetric.inner(basis, narrow @ basis)))
@@ -77,7 +76,7 @@ def _turn(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Phase 0 finds each row's favour, phase 1 its shrinkage, and phase 2 writes the turn."""
+    """Phase 0 finds each row's favour, 1 the angles and each row's shrinkage, and 2 the turn."""
     top = tl.program_id(0) * ROWS  # the stack's rows are numbered through
     rows, first = top + tl.arange(0, ROWS)[:, None], tl.multiple_of(top // size * size, 16)
     own = tl.load(diagonal + rows)
@@ -91,15 +90,15 @@ def _turn(
         correlation = tl.abs(entries) * (tl.rsqrt(own) * tl.rsqrt(theirs))
         if PHASE == 0:
             gathered = tl.maximum(gathered, correlation)
-        else:
+        elif PHASE == 1:
             gap = 0.5 * (theirs - own) + tl.where(others > rows, 1e-30, -1e-30)
             favour = tl.load(favours + rows) * tl.load(favours + others, inside, 0.0)
-            turn = libdevice.atan(entries / gap) * (correlation * favour)
-            if PHASE == 1:
-                gathered += tl.abs(turn)
-            else:
-                shrink = tl.load(shrinks + rows) * tl.load(shrinks + others, inside, 0.0)
-                tl.store(places, turn * shrink, inside)
+            angle = libdevice.atan(entries / gap) * (correlation * favour)
+            gathered += tl.abs(angle)
+            tl.store(places, angle, inside)
+        else:
+            shrink = tl.load(shrinks + rows) * tl.load(shrinks + others, inside, 0.0)
+            tl.store(places, entries * shrink, inside)
     if PHASE == 0:
         tl.store(favours + rows, tl.rsqrt(2 * (tl.max(gathered, 1)[:, None] + _WEAK)))
     elif PHASE == 1:
