@@ -24,6 +24,7 @@ FLAGS = {
     "Lamb": dict(weight_decay=0.1, eps_inside_sqrt=True),
     "Muon": dict(nesterov=False),
     "NAdam": dict(weight_decay=0.1, decoupled_weight_decay=True),
+    "Prodigy": dict(decouple=False, weight_decay=0.1, slice_p=2),
     "RAdam": dict(betas=(0.8, 0.6)),
     "RMSprop": dict(momentum=0.5, centered=True),
     "SGD": dict(momentum=0.9, nesterov=True),
@@ -46,7 +47,7 @@ def offset_by_one(tensor):
 
 def draw(seed):
     rng, name = random.Random(seed), NAMES[seed % len(NAMES)]
-    matrices = name in MATRICES_ONLY
+    matrices = name in (*MATRICES_ONLY, "SOAP")
     layouts = [contiguous, reversed_order, offset_by_one]
     if matrices:
         shapes = [(rng.randint(3, 9), rng.randint(20, 40))]

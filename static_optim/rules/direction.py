@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from static_optim.rules.primitives import primitive
+from static_optim.rules.primitives import primitive, signs
 
 Tensors = dict[str, Tensor]
 Update = tuple[Tensor, Tensors]  # the new parameter, and the state that changes
@@ -30,7 +30,7 @@ class Direction(NamedTuple):
 @primitive
 def cautious(direction: Direction, param: Tensor, grad: Tensor) -> Direction:
     """Move only the weights whose gradient agrees, and those further (arXiv 2411.16085)."""
-    agrees = (direction.tensor * grad.sign().to(torch.int8) > 0).to(grad.dtype)
+    agrees = (direction.tensor * signs(grad) > 0).to(grad.dtype)
     share = torch.where(agrees.sum() == 0, 1.0, agrees.mean())
     return Direction(direction.tensor * agrees, direction.rate / share, *direction[2:])
 

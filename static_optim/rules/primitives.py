@@ -96,6 +96,12 @@ def every(period: int, count: Tensor, compute: Callable[[], Values], otherwise: 
 
 
 @primitive
+def signs(tensor: Tensor) -> Tensor:
+    """-1, 0 or 1, in whichever dtype suits the backend."""
+    return tensor.sign()
+
+
+@primitive
 def positions(like: Tensor) -> Tensor:
     """Each element's index in the whole tensor, in row-major order."""
     index = torch.zeros_like(like, dtype=torch.int64)

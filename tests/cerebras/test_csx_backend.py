@@ -34,7 +34,13 @@ from tests.cerebras.support import (
     workload_for,
 )
 from tests.curves import CURVES
-from tests.rules.examples import CautiousHadronForMatrices, EveryPrimitive, RowNormalisedMuon
+from tests.rules.examples import (
+    EVERY_OPTION,
+    CautiousHadronForMatrices,
+    EveryPrimitive,
+    RowNormalisedMuon,
+    one_matrix,
+)
 
 FORWARD_AND_BACKWARD_PRODUCTS = 5  # of two layers, the first of which needs no input gradient
 
@@ -326,3 +332,8 @@ def test_two_graphs_packing_and_8_bits_are_refused():
             StaticAdamW(model.parameters(), **{option: True})
     with pytest.raises(ValueError, match="Cerebras lowers neither"):
         StaticAdamW(model.parameters(), state_dtype="int8")
+
+
+def test_muons_options_and_the_masks_lower():
+    options = dict(arguments=EVERY_OPTION, workload=one_matrix(), steps=3)
+    assert_static(static_optim.NorMuon, backends="cerebras", **options)

@@ -7,7 +7,7 @@ from torch import nn
 from static_optim import SGD, AdamW, Lamb
 from static_optim.program.graph import Source
 from static_optim.program.tracing import trace
-from static_optim_backends.cuda import launch, stages
+from static_optim_backends.cuda import fused, launch, stages
 from tests.rules.examples import with_rule
 from tests.support import DEVICE, on_path, parameters, set_gradients, snapshot
 
@@ -75,12 +75,13 @@ def test_launches_do_not_grow_with_tensors_or_groups(monkeypatch):
     assert launches.count(1) == launches.count(40) == 5
 
 
-def test_a_kernel_that_does_not_compile_is_refused_before_the_step(monkeypatch):
+def test_a_kernel_that_does_not_compile_is_refused_before_the_step(monkeypatch, request):
     def fail(*arguments):
         raise RuntimeError("PassManager::run failed")
 
     SGD(parameters(), backend="triton")
     monkeypatch.setattr(launch.GeneratedKernel, "_compile", fail)
+    request.addfinalizer(fused._compiled.cache_clear)  # other rules share some of its kernels
     algorithm = with_rule(lambda param, grad, state, hp: (param - 1.2345 * grad, {}))
     with pytest.warns(match="take longer"), pytest.raises(ValueError, match="PassManager"):
         algorithm(parameters(), backend="triton")

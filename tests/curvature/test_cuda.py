@@ -36,8 +36,10 @@ def test_replays_follow_schedules_checkpoints_and_missing_gradients(algorithm, m
     runs, replays, replay = [], [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it is not deterministic
-    for fewest in (1, 1000):
-        monkeypatch.setattr("static_optim_backends.cuda.replay.FEWEST_BUCKETS", fewest)
+    monkeypatch.setattr("static_optim_backends.cuda.replay.FEWEST_BUCKETS", 1)
+    for records in (True, False):
+        if not records:
+            monkeypatch.setattr("static_optim_backends.cuda.replay._can_record", lambda *_: False)
         model = network(torch.float32).cuda()
         optimizer = algorithm(model, max_grad_norm=0.5, **SETTINGS)
         for step in range(9):

@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from static_optim import Hybrid
 from static_optim.authoring import (
     DECAY_RATE,
@@ -19,6 +21,7 @@ from static_optim.authoring import (
     total,
     wrap,
 )
+from static_optim_checks import Workload
 
 
 class RowNormalisedMuon(Optimizer):
@@ -69,3 +72,19 @@ class EveryPrimitive(with_rule(every_primitive, start=State("param"), peak=State
 CautiousHadronForMatrices = functools.partial(
     wrap(Hybrid, cautious), embeddings="adamw", matrices={"hadron": {"TCov": 2, "sweeps": 1}}
 )
+
+
+EVERY_OPTION = dict(
+    row_blocks=(3, 1),
+    ns_coefficients=[(2.0, -1.5, 0.5), (1.5, -0.5, 0.0)],
+    adjust_lr_fn="spectral_unclamped",
+    cautious=True,
+    cautious_decay=True,
+)
+
+
+def one_matrix():
+    """A workload whose weight suits `EVERY_OPTION`."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(6, 4, bias=False)
+    return Workload(model, torch.randn(8, 6), lambda model, x: model(x).float().square().mean())

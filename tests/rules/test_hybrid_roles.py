@@ -12,6 +12,8 @@ from static_optim.authoring import cautious, wrap
 from tests.rules.examples import RowNormalisedMuon
 from tests.support import DEVICE, compile_counted, through_a_file
 
+IN_HYBRID = dict(adjust_lr_fn="match_rms_adamw", kl_clip=None)
+
 
 def network():
     torch.manual_seed(0)
@@ -45,7 +47,9 @@ def test_hadron_for_matrices_and_adamw_for_the_rest(compiled):
     model, twin = network(), network()
     optimizer = Hybrid(model, 0.01, embeddings="adamw", matrices={Hadron: dict(TCov=2)})
     step, counter = compile_counted(optimizer.step) if compiled else (optimizer.step, None)
-    expected = train(twin, apart(twin, Hadron(twin[1], lr=0.01, weight_decay=0.1, TCov=2)))
+    expected = train(
+        twin, apart(twin, Hadron(twin[1], lr=0.01, weight_decay=0.1, TCov=2, **IN_HYBRID))
+    )
     tolerance = dict(rtol=0, atol=1e-3) if compiled and DEVICE == "cuda" else {}
     torch.testing.assert_close(train(model, [step]), expected, **tolerance)
     assert counter is None or counter.frame_count == 1
@@ -56,7 +60,7 @@ def test_it_is_one_yaml_block():
     block = {"Hybrid": dict(lr=0.01, embeddings="AdamW", matrices=hadron)}
     model, twin = network(), network()
     optimizer = static_optim.from_config({"optimizer": block}, model)[0]
-    expected = train(twin, apart(twin, Hadron(twin[1], lr=0.01, TCov=2)))
+    expected = train(twin, apart(twin, Hadron(twin[1], lr=0.01, TCov=2, **IN_HYBRID)))
     torch.testing.assert_close(train(model, [optimizer.step]), expected)
 
 

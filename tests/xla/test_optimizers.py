@@ -15,7 +15,13 @@ import static_optim
 from static_optim_checks import Workload, assert_static
 from static_optim_checks.subject import Training, snapshot
 from static_optim_checks.workload import small_network
-from tests.rules.examples import CautiousHadronForMatrices, EveryPrimitive, RowNormalisedMuon
+from tests.rules.examples import (
+    EVERY_OPTION,
+    CautiousHadronForMatrices,
+    EveryPrimitive,
+    RowNormalisedMuon,
+    one_matrix,
+)
 from tests.xla.common import OPTIMIZERS, assert_matches_eager, compiles, subject_of, train
 
 TAKE_A_MODEL = [name for name in OPTIMIZERS if subject_of(name, 3).takes_model]
@@ -193,3 +199,26 @@ def test_a_users_rule_with_primitives_is_static(algorithm):
 
 def test_a_wrapped_hybrid_of_hadron_and_adamw_is_static():
     assert_static(CautiousHadronForMatrices, backends="xla", steps=4)
+
+
+def test_muons_options_and_the_masks_are_static():
+    assert_static(
+        static_optim.NorMuon, arguments=EVERY_OPTION, workload=one_matrix(), backends="xla"
+    )
+
+
+def test_schedule_free_adamw_shows_its_average_and_takes_it_back():
+    runs = []
+    for device in ("cpu", torch_xla.device()):
+        weight = nn.Parameter(torch.linspace(-1, 1, 6).to(device))
+        optimizer, seen = static_optim.ScheduleFreeAdamW([weight], lr=0.1), []
+        for switch in (optimizer.eval, optimizer.train):
+            for _ in range(3 * (switch == optimizer.eval)):
+                weight.grad = weight.detach() - 2
+                optimizer.step()
+                torch_xla.sync()
+            switch()
+            seen.append(weight.detach().cpu().clone())
+        runs.append(seen)
+    torch.testing.assert_close(*runs)
+    assert not torch.allclose(*runs[1])

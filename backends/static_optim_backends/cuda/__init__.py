@@ -18,9 +18,9 @@ from static_optim.program.slots import Slot
 from static_optim.program.tracer import POINTWISE
 from static_optim.program.tracing import DEFINITIONS, Lowerings
 from static_optim.rules.eigenbasis import rotate, track_eigenvectors
-from static_optim.rules.matrices import balance, newton_schulz
+from static_optim.rules.matrices import balance, newton_schulz, orthogonalize
 from static_optim.rules.precision import nearest_bfloat16
-from static_optim.rules.primitives import matmul, positions
+from static_optim.rules.primitives import matmul, positions, signs
 from static_optim_backends.cuda import halves, interpreter
 from static_optim_backends.cuda.codegen import Strides, generate, strides_of
 
@@ -54,9 +54,14 @@ _PRIMITIVES = dict(DEFINITIONS) | {
 _PRIMITIVES |= {rotate: halves.rotate, track_eigenvectors: halves.track_eigenvectors}
 PRIMITIVES: Lowerings = tuple(_PRIMITIVES.items())
 """For float32 programs, on any runner."""
-IN_KERNELS: Lowerings = (*PRIMITIVES, (positions, POINTWISE), (nearest_bfloat16, POINTWISE))
+IN_KERNELS: Lowerings = (
+    *PRIMITIVES,
+    (positions, POINTWISE),
+    (nearest_bfloat16, POINTWISE),
+    (signs, lambda tensor: tensor.sign().to(torch.int8)),
+)
 
-_PUBLIC = {halves.tracked: track_eigenvectors}
+_PUBLIC = {halves.tracked: track_eigenvectors, newton_schulz: orthogonalize}
 
 FusedRunner = _later("fused", "FusedRunner")
 is_interpreted = interpreter.is_on
