@@ -60,7 +60,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
         optional = {key: defaults.pop(key, None) for key in self.optional}
         self._own_defaults = dict(defaults)  # wrappers add keys of theirs to `defaults`
         defaults |= {key: value for key, value in optional.items() if value is not None}
-        defaults |= {key: True for key in MASKS if getattr(self.options, key)}
+        defaults |= dict.fromkeys(_masks_of(self.options), True)
         self._start()
         super().__init__(params, defaults)
         self._constructing = False
@@ -193,7 +193,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
 
     def _settings_of(self, group: Group) -> dict[str, Any]:
         """The settings that the group's algorithm reads, with the values that it was built with."""
-        known = (*self._own_defaults, *self.optional)
+        known = (*self._own_defaults, *self.optional, *_masks_of(self.options))
         later = [key for key in _arguments_of(type(self).__init__) if key not in known]
         # A subclass may add a setting of its own to `defaults` after our constructor.
         return self._own_defaults | {k: self.defaults[k] for k in later if k in self.defaults}
@@ -290,6 +290,10 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
                 for buffer in pack.buffers.values():
                     torch_private.mark_static_unguarded(buffer)
             plan.is_marked = True
+
+
+def _masks_of(options: Configuration) -> list[str]:
+    return [key for key in MASKS if getattr(options, key)]
 
 
 @functools.cache
