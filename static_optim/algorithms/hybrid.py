@@ -150,7 +150,7 @@ class Hybrid(ModelOptimizer):
         usual = {key: value for key, value in self._shared.items() if key in (*takes, "maximize")}
         usual |= {key: group[key] for key in required if group and key in group}
         for kind, own in _LIKE_ADAMW.items():
-            usual |= own if issubclass(algorithm, kind) else {}
+            usual |= {k: v for k, v in own.items() if issubclass(algorithm, kind) and k in takes}
         decays = _has_decay(algorithm)
         usual |= {key: True for key in self._masks if decays or key != "cautious_decay"}
         built = algorithm([{"params": []}], **usual | given)
@@ -237,6 +237,8 @@ class Hybrid(ModelOptimizer):
                 if each.role == roles.MATRICES and param not in weights:
                     reason = f"{each.reason}, outside a Linear or Conv2d"
                     assignments[param] = each._replace(role=_WITHOUT_LAYER, reason=reason)
+        if self._roles[roles.EMBEDDINGS] == "sinkhorn":
+            roles.warn_of_position_biases(assignments)
         layers: Any = filter(geometry_of, model.modules())
         for layer in layers:
             weight, bias = assignments.get(layer.weight), assignments.get(layer.bias)

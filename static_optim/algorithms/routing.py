@@ -1,6 +1,7 @@
 """Which of Hybrid's roles each parameter of a model has."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -80,6 +81,19 @@ def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assign
             names = [use.name for use in every[:3]]
             raise ValueError(f"routing {glob!r} matches no parameter; names look like {names}")
     return {param: _settle(tied, overrides) for param, tied in uses.items()}
+
+
+def warn_of_position_biases(assignments: Mapping[Tensor, Assignment]) -> None:
+    """They keep their role, since saved checkpoints have them in its group."""
+    for param, each in assignments.items():
+        if (each.kind, each.role) == ("position_biases", EMBEDDINGS) and param.requires_grad:
+            warnings.warn(
+                f"Hybrid takes {each.name!r} for an embedding, and such biases learn slowly under "
+                'Sinkhorn. Pass routing={"position_biases": "adamw"}, or else, to resume a run '
+                'that began without that, routing={"position_biases": "sinkhorn"}.',
+                stacklevel=5,
+            )
+            return
 
 
 def _kind_of(name: str, model: nn.Module) -> str | None:

@@ -11,6 +11,7 @@ from static_optim.program.slots import Gradients, Slot
 from static_optim.program.update import narrow, widen
 from static_optim.rules.algorithm import Hyperparameters, Tensors
 from static_optim.rules.state import PARAM, RESIDUALS, STEP
+from static_optim.runtime.members import hidden_sharder
 from static_optim.runtime.optimizer import Optimizer
 from static_optim.runtime.plan import RULE, Plan
 
@@ -51,6 +52,12 @@ class AveragingOptimizer(Optimizer):
         groups = [group for group in self.param_groups if group.get("train_mode", True) != mode]
         params = {param for group in groups for param in group["params"]}
         slots = [slot for slot in self._gather()[0].slots if slot.param in params] if groups else []
+        for param in (key for key in self._state if groups and isinstance(key, Tensor)):
+            if param.device.type == "lazy" or hidden_sharder(self, param) == "DeepSpeed":
+                raise RuntimeError(
+                    "Cerebras and DeepSpeed's ZeRO keep the model's weights out of the optimizer's "
+                    "reach. Load a checkpoint of both into a plain model, and call eval() there."
+                )
         for group in groups:
             group["train_mode"] = mode
         return slots

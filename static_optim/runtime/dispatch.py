@@ -133,7 +133,8 @@ def _choose_operators(
     if is_local and (mode is Mode.COMPILED or backend != "plain"):
         limit = LISTED if mode is Mode.EAGER and program.any_shape else math.inf
         return _bucket(ListRunner, program, slot, slot.settings, limit), note
-    if program.times or program.periods or (is_cut and not program.is_elementwise):
+    is_spread = is_cut or slot.replicas is not None
+    if program.times or program.periods or (is_spread and not program.is_elementwise):
         return _bucket(LiteralRunner, program, slot, slot.settings), note
     return Choice(PlainRunner, None if program.outputs else program), note
 

@@ -76,7 +76,7 @@ class Keeper(Algorithm, torch_private.TorchProtocols):
         )
         self._given_shapes: set[torch.Size] = set()
         self._owes_state = False
-        self._replicas: Any = None
+        self._sharing_group: Any = None
 
     def _unwrapped(self) -> Any:
         """Lightning's wrapper runs our methods as its own, and would keep what they assign."""

@@ -32,7 +32,7 @@ class Owner(Protocol):
 
     options: Configuration
     _state: StateTable
-    _replicas: Any  # the process group that shares matrix work, or None
+    _sharing_group: Any  # the process group that shares matrix work, or None
     _given_shapes: set[torch.Size]  # of the parameters in `add_param_group`
 
     def _algorithm_of(self, group: Group) -> type[Algorithm]: ...
@@ -188,8 +188,8 @@ def make_slot(owner: Owner, member: Member) -> Slot:
     owner._complete(slot)
     try:
         _check_slot(owner, slot)
-        if owner._replicas is not None:
-            slot.replicas = replicas_of(param, owner._replicas)
+        if owner._sharing_group is not None:
+            slot.replicas = replicas_of(param, owner._sharing_group)
     except ValueError as error:
         raise ValueError(f"{algorithm.__name__} cannot update {slot.name}: {error}") from None
     return slot

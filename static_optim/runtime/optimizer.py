@@ -181,12 +181,12 @@ class Optimizer(Saving):
         if process_group is not None:
             params = [param for group in self.param_groups for param in group["params"]]
             require_alike([tuple(param.shape) for param in params], process_group)
-        before, self._unwrapped()._replicas = self._replicas, process_group
+        before, self._unwrapped()._sharing_group = self._sharing_group, process_group
         self._plans.clear()
         try:
             self.preinitialize()
         except ValueError:
-            self._unwrapped()._replicas = before
+            self._unwrapped()._sharing_group = before
             raise
 
     # Looking inside

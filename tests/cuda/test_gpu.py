@@ -96,10 +96,11 @@ def test_graph_replays_follow_a_schedule_and_a_checkpoint(algorithm, warm):
     assert_identical(*runs)
 
 
-def test_a_compiled_step_with_cuda_graphs_follows_a_schedule():
+@pytest.mark.parametrize("small_tensors", [0, 20])
+def test_a_compiled_step_with_cuda_graphs_follows_a_schedule(small_tensors):
     runs = []
     for compiled in (False, True):
-        params = parameters()
+        params = parameters([(5, 8), (7, 3), *[(4,)] * small_tensors])
         optimizer = AdamW(params)
         step = torch.compile(
             optimizer.step, mode="reduce-overhead", fullgraph=True, disable=not compiled

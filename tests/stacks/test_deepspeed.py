@@ -69,3 +69,9 @@ def test_what_needs_whole_tensors_is_refused(world, stage):
     ):
         with pytest.raises(ValueError, match="cannot see across the shards of DeepSpeed"):
             train(engine_for(stage, algorithm, **options), [0])
+
+
+def test_an_average_that_would_not_reach_the_model_is_refused(world, stage):
+    train(engine := engine_for(stage, static_optim.ScheduleFreeAdamW), [0])
+    with pytest.raises(RuntimeError, match="out of the optimizer's reach"):
+        engine.basic_optimizer.eval()

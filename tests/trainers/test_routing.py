@@ -1,5 +1,7 @@
 """Hybrid on Hugging Face's architectures."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
@@ -87,3 +89,12 @@ def test_hadron_takes_steps_of_adamws_size_and_normuon_knows_conv1ds_neurons():
     model(torch.randint(32, (8, 8))).last_hidden_state[..., 0].square().mean().backward()
     optimizer.step()
     assert 0.1 < (weight - before).square().mean().sqrt() < 0.25
+
+
+def test_position_biases_under_sinkhorn_get_a_warning_that_either_choice_ends():
+    with pytest.warns(match="relative_attention_bias.*learn slowly"):
+        saved = Hybrid(switch()).state_dict()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Hybrid(switch(), routing={"position_biases": "adamw"})
+        Hybrid(switch(), routing={"position_biases": "sinkhorn"}).load_state_dict(saved)
