@@ -1,6 +1,8 @@
 """The Python in the manual runs: each page's blocks in order, as one script."""
 
+import doctest
 import importlib.util
+import inspect
 import os
 import re
 import subprocess
@@ -8,6 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import static_optim
+from static_optim import authoring, schedules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,3 +47,22 @@ def test_links_lead_somewhere():
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     ]
     assert links and [link for link in links if not link[1].exists()] == []
+
+
+@pytest.mark.filterwarnings("ignore:CosineAnnealingWarmRestarts")
+def test_each_public_class_has_an_example_that_runs():
+    public = {
+        vars(each)[name]
+        for each in (static_optim, authoring, schedules)
+        for name in each.__all__
+        if inspect.isclass(vars(each)[name])
+    }
+    ours = [each for each in public - {authoring.Options} if "static_optim" in each.__module__]
+    runner = doctest.DocTestRunner()
+    for each in [*ours, static_optim.from_config]:
+        example = doctest.DocTestParser().get_doctest(
+            each.__doc__, {"__name__": "example"}, each.__name__, None, None
+        )
+        assert example.examples, each
+        assert runner.run(example).failed == 0, each
+    assert len(ours) > 45

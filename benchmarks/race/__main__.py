@@ -146,7 +146,8 @@ def main(argv: list[str] | None = None) -> None:
     # The best has the lowest loss among those whose steps cost about as much as AdamW's.
     cheap = [name for name in entries if duration(results[name][1]) < 0.6 * duration(reference)]
     best = min(cheap or entries, key=lambda name: final_loss(results[name][1]))
-    if curves := race.reaching(reference, best, results[best][0]):
+    curves = race.reaching(reference, best, results[best][0])
+    if curves and curves != results[best][1]:
         results[f"{best}, to the target"] = results[best][0], curves
 
     results = dict(sorted(results.items(), key=lambda pair: final_loss(pair[1][1])))

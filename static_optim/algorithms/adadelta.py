@@ -11,6 +11,13 @@ class Adadelta(Optimizer):
     g = g + weight_decay p
     v = rho v + (1 - rho) g^2        d = g sqrt(u + eps) / sqrt(v + eps)
     u = rho u + (1 - rho) d^2        p = p - lr d
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Adadelta([weight])
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9968])
     """
 
     ranges = {

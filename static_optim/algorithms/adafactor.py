@@ -20,6 +20,13 @@ class Adafactor(Optimizer):
         scale_parameter: False leaves out the factor `max(eps[1], rms(p))`.
         variant: `"cerebras"` adds `eps[0]` to `g^2` in place of the lower bound, does not cap
             `lr` at `1 / sqrt(t)`, and decays by `a weight_decay`. Give it `eps=(1e-30, 1e-3)`.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(4, 8, requires_grad=True)
+    >>> optimizer = static_optim.Adafactor([weight])
+    >>> weight.sum().backward(); optimizer.step()
+    >>> optimizer.state[weight]["row_var"].shape
+    torch.Size([4, 1])
     """
 
     ranges = {

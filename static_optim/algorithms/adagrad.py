@@ -10,6 +10,13 @@ class Adagrad(Optimizer):
 
     g = g + weight_decay p        s = s + g^2
     p = p - lr / (1 + (t - 1) lr_decay) * g / (sqrt(s) + eps)
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Adagrad([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = dict.fromkeys(

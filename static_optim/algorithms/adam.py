@@ -33,6 +33,13 @@ class Adam(Optimizer):
     Args:
         correct_bias: False leaves out both `1 - b^t`, as BERT's Adam does.
         eps_before_correction: Divide by `(sqrt(v) + eps) / sqrt(1 - b2^t)`, as Cerebras does.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Adam([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = {
@@ -82,7 +89,15 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`: Adam with decoupled weight decay."""
+    """`torch.optim.AdamW`: Adam with decoupled weight decay.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.AdamW([weight], lr=0.1, weight_decay=0.5)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.8500])
+    """
 
     def __init__(
         self,

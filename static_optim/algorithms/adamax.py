@@ -13,6 +13,13 @@ class Adamax(Optimizer):
     g = g + weight_decay p
     m = b1 m + (1 - b1) g        u = max(b2 u, |g| + eps)
     p = p - lr m / ((1 - b1^t) u)
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Adamax([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = Adam.ranges

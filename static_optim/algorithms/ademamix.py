@@ -14,6 +14,13 @@ class AdEMAMix(Optimizer):
         p = p (1 - lr weight_decay) - lr u
 
     Over the first `t_alpha_beta3` steps, `alpha` rises from 0 and `b3` from `b1`.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.AdEMAMix([weight], lr=0.1, t_alpha_beta3=10_000)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = {

@@ -17,6 +17,13 @@ class ASGD(Optimizer):
         eta = lr / (1 + lambd lr t)^alpha        mu = 1 / max(1, t - t0)
 
     `eta` and `mu` lag by a step, as in torch. Evaluate inside `with optimizer.averaged():`.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.ASGD([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> with optimizer.averaged(): print(weight.data)
+    tensor([0.9000])
     """
 
     ranges = dict.fromkeys(("lr", "lambd", "alpha", "t0", "weight_decay"), NON_NEGATIVE)

@@ -22,6 +22,12 @@ class Hadron(Kronecker):
 
     Parameters outside Linear and Conv2d layers take their plain gradient in place of nu O. For a
     language model, use `Hybrid(model, matrices="hadron")`. `adjust_lr_fn` is Muon's.
+
+    >>> import torch, static_optim
+    >>> optimizer = static_optim.Hadron(model := torch.nn.Linear(4, 2))
+    >>> model(torch.randn(8, 4)).square().mean().backward(); optimizer.step()
+    >>> optimizer.layers()[0].reason
+    'input factor of size 5; output factor of size 2'
     """
 
     ranges = Kronecker.ranges | {"muon_momentum": FRACTION, "srm_gamma": NON_NEGATIVE}

@@ -69,6 +69,12 @@ class Hybrid(ModelOptimizer):
             Under a schedule, an algorithm's own rate or decay keeps its ratio to Hybrid's.
         routing: Globs of parameter names, each with the algorithm that its matches must get.
             `"routers"`, `"adapters"`, `"position_biases"` and `"decay_rates"` match by kind.
+
+    >>> import torch, static_optim
+    >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4))
+    >>> optimizer = static_optim.Hybrid(model, lr=3e-3, matrices="normuon")
+    >>> [route.algorithm for route in optimizer.routing()]
+    ['sinkhorn', 'normuon', 'adamw']
     """
 
     ranges = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}

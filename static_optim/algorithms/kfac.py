@@ -28,6 +28,12 @@ class KFAC(Kronecker):
             whenever the factors change. `"eigh"` recomputes them.
         max_factor_size: Of a larger factor only the diagonal is kept.
         grad_scaler: The GradScaler, if it steps a wrapper that hides this optimizer.
+
+    >>> import torch, static_optim
+    >>> optimizer = static_optim.KFAC(model := torch.nn.Linear(4, 2))
+    >>> model(torch.randn(8, 4)).square().mean().backward(); optimizer.step()
+    >>> optimizer.layers()[0].reason
+    'input factor of size 5; output factor of size 2'
     """
 
     ranges = Kronecker.ranges | {"momentum": NON_NEGATIVE}

@@ -17,6 +17,13 @@ class Lamb(Optimizer):
 
     `state[p]["trust_ratio"]` holds the last `r`. `max_weight_norm` caps `|p|`. Cerebras's form is
     `eps=1e-6, bias_correction=False, min_coeff=0, max_coeff=None, max_weight_norm=10`.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Lamb([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> optimizer.state[weight]["trust_ratio"]
+    tensor([0.3162])
     """
 
     ranges = {

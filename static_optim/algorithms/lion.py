@@ -10,6 +10,13 @@ class Lion(Optimizer):
 
     p = p (1 - lr weight_decay) - lr sign(b1 m + (1 - b1) g)
     m = b2 m + (1 - b2) g
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Lion([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = {"lr": NON_NEGATIVE, "betas": (DECAY_RATE, DECAY_RATE), "weight_decay": NON_NEGATIVE}

@@ -31,6 +31,13 @@ class Muon(Optimizer):
             must say. `"interleaved"` is for ModelZoo's experts, of shape `(out, experts, in)`.
         heads: Split each matrix's rows into so many matrices.
         row_blocks: Split them into matrices of these heights instead, as a fused QKV weight needs.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, 2, requires_grad=True)
+    >>> optimizer = static_optim.Muon([weight], lr=0.1, ns_coefficients="polar_express")
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([[0.9261, 0.9261]])
     """
 
     ranges = {

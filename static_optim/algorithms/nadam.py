@@ -18,6 +18,13 @@ class NAdam(Optimizer):
         p = p - lr u / (sqrt(v / (1 - b2^t)) + eps)
 
     The moments `m` and `v` and the weight decay are Adam's.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.NAdam([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.8944])
     """
 
     ranges = {**Adam.ranges, "momentum_decay": NON_NEGATIVE}

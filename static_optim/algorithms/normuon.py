@@ -15,6 +15,13 @@ class NorMuon(muon.Muon):
 
     It has Muon's arguments. Set `transposed` for a weight that is stored as `(in, out)`, whose
     neurons are its columns.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, 2, requires_grad=True)
+    >>> optimizer = static_optim.NorMuon([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([[0.9408, 0.9408]])
     """
 
     ranges = muon.Muon.ranges | {"beta2": DECAY_RATE}

@@ -27,6 +27,13 @@ class Prodigy(Optimizer):
         growth_rate: The most by which a step may multiply `d`.
         fsdp_in_use: Not needed, since the sums cover the shards of DTensors anyway.
         slice_p: Estimate `d` from only every so many weights, which saves memory.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Prodigy([weight])
+    >>> weight.sum().backward(); optimizer.step()
+    >>> optimizer.state[weight]["d"]
+    tensor([1.0000e-06])
     """
 
     ranges = {

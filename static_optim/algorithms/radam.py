@@ -15,6 +15,13 @@ class RAdam(Optimizer):
         p = p - lr m / (1 - b1^t) * (r sqrt(1 - b2^t) / (sqrt(v) + eps) if n > 5 else 1)
 
     The moments `m` and `v` and the weight decay are Adam's.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.RAdam([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = Adam.ranges

@@ -16,6 +16,13 @@ class RMSprop(Optimizer):
         p = p - lr b
 
     The buffer `b` exists only in groups whose momentum is not zero.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.RMSprop([weight], lr=0.01)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = dict.fromkeys(("lr", "alpha", "eps", "weight_decay", "momentum"), NON_NEGATIVE)

@@ -14,6 +14,13 @@ class Rprop(Optimizer):
         p = p - s sign(g')
 
     `lr` is only the first value of `s`. The method is meant for full-batch gradients.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.Rprop([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = {

@@ -16,6 +16,14 @@ class ScheduleFreeAdamW(AveragingOptimizer):
     The weights lie between `z` and the average, and it is the average that predicts well. Call
     `eval()` to put it in their place before you evaluate or save the model, and `train()` before
     the next step. The rate rises linearly over the first `warmup_steps`.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.ScheduleFreeAdamW([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> optimizer.step(); optimizer.eval()
+    >>> weight.data
+    tensor([0.8500])
     """
 
     ranges = {

@@ -24,6 +24,13 @@ class SGD(Optimizer):
 
     The buffer `b` exists only in groups whose momentum is not zero, and steps are counted from the
     first that uses it. With `dampen_first_step` that one is like the others, as on Cerebras.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.SGD([weight], lr=0.1, momentum=0.9)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     ranges = dict.fromkeys(("lr", "momentum", "dampening", "weight_decay"), NON_NEGATIVE)

@@ -13,6 +13,13 @@ class Sinkhorn(Optimizer):
     U = Nesterov momentum, less the rows whose norm is at most tau times the mean
     `steps` times, rows first and last: divide each row (column) of U by its norm + eps
     p = p - lr correction sqrt(columns) U
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, 2, requires_grad=True)
+    >>> optimizer = static_optim.Sinkhorn([weight], lr=0.1)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([[0.9820, 0.9820]])
     """
 
     ranges = {

@@ -19,6 +19,13 @@ class SOAP(Optimizer):
     The paper refreshes the bases by QR. Here they are tracked by `sweeps` rounds of matrix
     products, every `precondition_frequency` steps. A side longer than `max_factor_size` is not
     rotated, and a vector gets AdamW. `stacked` means what it does for `Muon`.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(4, 8, requires_grad=True)
+    >>> optimizer = static_optim.SOAP([weight])
+    >>> weight.sum().backward(); optimizer.step()
+    >>> optimizer.state[weight]["right_basis"].shape
+    torch.Size([1, 8, 8])
     """
 
     ranges = {

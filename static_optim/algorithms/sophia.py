@@ -29,6 +29,13 @@ class SophiaG(Optimizer):
     `bs` is the number of tokens in that loss. A trainer with one backward pass can set
     `hessian_interval=k` instead. Steps 1, k + 1, ... then update `h` from their own gradient,
     which gives the empirical Fisher rather than the paper's estimate.
+
+    >>> import torch, static_optim
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> optimizer = static_optim.SophiaG([weight], lr=0.1, bs=1, hessian_interval=10)
+    >>> weight.sum().backward(); optimizer.step()
+    >>> weight.data
+    tensor([0.8900])
     """
 
     ranges = {

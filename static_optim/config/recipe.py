@@ -36,6 +36,11 @@ def from_config(
 
     Raises:
         ConfigError: With the path of the key at fault.
+
+    >>> import torch, static_optim
+    >>> optimizer, _ = static_optim.from_config({"Lion": {"lr": "3e-4"}}, torch.nn.Linear(4, 2))
+    >>> optimizer.param_groups[0]["lr"]
+    0.0003
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, for its names; got {type(model).__name__}")

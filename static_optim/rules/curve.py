@@ -10,7 +10,14 @@ from typing import Any, ClassVar
 
 @dataclass(frozen=True)
 class Curve(ABC):
-    """A schedule's shape. Every number in one is finite and not negative."""
+    """A schedule's shape. Every number in one is finite and not negative.
+
+    >>> from static_optim.schedules import Curve
+    >>> class Harmonic(Curve):
+    ...     def __call__(self, step): return 1 / (step + 1)
+    >>> Harmonic()(3)
+    0.25
+    """
 
     _divisors: ClassVar[tuple[str, ...]] = ()
 

@@ -12,7 +12,12 @@ Update = tuple[Tensor, Tensors]  # the new parameter, and the state that changes
 
 
 class Direction(NamedTuple):
-    """An update in pieces that a wrapper can change: `p = p (1 - decay) - rate tensor`."""
+    """An update in pieces that a wrapper can change: `p = p (1 - decay) - rate tensor`.
+
+    >>> import torch, static_optim.authoring as authoring
+    >>> authoring.Direction(torch.ones(1), rate=0.25, state={}).applied_to(torch.ones(1))
+    (tensor([0.7500]), {})
+    """
 
     tensor: Tensor
     rate: Tensor | float

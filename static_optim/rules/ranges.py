@@ -13,7 +13,12 @@ from static_optim.rules.curve import Curve
 
 @dataclass(frozen=True)
 class Range:
-    """An interval of finite numbers. With `optional`, `None` is allowed too."""
+    """An interval of finite numbers. With `optional`, `None` is allowed too.
+
+    >>> from static_optim.authoring import Range
+    >>> 1.0 in Range(0, 1, exclude_high=True)
+    False
+    """
 
     low: float = -math.inf
     high: float = math.inf

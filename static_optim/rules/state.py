@@ -34,6 +34,9 @@ class State:
             that says nothing is narrowed to bfloat16 at most.
         shared: It is one number, to which the rule gives the same value for every parameter, as it
             can from a `total`. A parameter that sits out a step, or joins later, gets it too.
+
+    >>> from static_optim.authoring import State
+    >>> declared = {"mean": State(holds="moment"), "ratio": State(1.0, shape=())}
     """
 
     initial: float | Tensor | Literal["param"] = 0.0

@@ -17,7 +17,14 @@ from static_optim.runtime.plan import RULE, Plan
 
 
 class AveragingOptimizer(Optimizer):
-    """Adds `eval()` and `train()`. It starts in training mode, and a checkpoint keeps the mode."""
+    """Adds `eval()` and `train()`. It starts in training mode, and a checkpoint keeps the mode.
+
+    >>> import torch, static_optim
+    >>> optimizer = static_optim.ScheduleFreeAdamW(torch.nn.Linear(4, 2).parameters())
+    >>> optimizer.eval()
+    >>> optimizer.state_dict()["param_groups"][0]["train_mode"]
+    False
+    """
 
     @staticmethod
     def average(state: Tensors, hp: Hyperparameters) -> tuple[Tensor, Tensor]:

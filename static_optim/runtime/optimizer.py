@@ -28,6 +28,15 @@ class Optimizer(Saving):
         skipped_steps: The number of steps skipped for non-finite gradients.
         grad_norm: The last step's gradient norm, after unscaling and before clipping. It is
             measured only with `max_grad_norm` or `skip_nonfinite`.
+
+    >>> import torch, static_optim.authoring as authoring
+    >>> class SignSGD(authoring.Optimizer):
+    ...     ranges = {"lr": authoring.NON_NEGATIVE}
+    ...     rule = staticmethod(lambda p, g, state, hp: (p - hp["lr"] * g.sign(), {}))
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.sum().backward(); SignSGD([weight], {"lr": 0.25}).step()
+    >>> weight.data
+    tensor([0.7500])
     """
 
     def _start(self) -> None:

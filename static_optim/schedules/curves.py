@@ -31,7 +31,12 @@ def _check_milestones(milestones: Sequence[int], pieces: int) -> None:
 
 @dataclass(frozen=True)
 class Constant(Curve):
-    """`val` for ever. `total_iters` is its length as a piece of a `Sequential`."""
+    """`val` for ever. `total_iters` is its length as a piece of a `Sequential`.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Constant(0.1)(step), 4) for step in (0, 50)]
+    [0.1, 0.1]
+    """
 
     val: float
     total_iters: int | None = None
@@ -42,7 +47,12 @@ class Constant(Curve):
 
 @dataclass(frozen=True)
 class Linear(Curve):
-    """A straight line to `end_val`, which it then keeps."""
+    """A straight line to `end_val`, which it then keeps.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Linear(0.0, 1.0, total_iters=10)(step), 4) for step in (0, 5, 20)]
+    [0.0, 0.5, 1.0]
+    """
 
     initial_val: float
     end_val: float
@@ -54,7 +64,12 @@ class Linear(Curve):
 
 @dataclass(frozen=True)
 class Polynomial(Curve):
-    """`end_val + (initial_val - end_val) * (1 - step/total_iters)^power`, then `end_val`."""
+    """`end_val + (initial_val - end_val) * (1 - step/total_iters)^power`, then `end_val`.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Polynomial(1.0, 0.0, 10, power=2)(step), 4) for step in (0, 5, 20)]
+    [1.0, 0.25, 0.0]
+    """
 
     initial_val: float
     end_val: float
@@ -69,7 +84,12 @@ class Polynomial(Curve):
 
 @dataclass(frozen=True)
 class CosineDecay(Curve):
-    """Half a cosine wave to `end_val`, which it then keeps."""
+    """Half a cosine wave to `end_val`, which it then keeps.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.CosineDecay(1.0, 0.0, 10)(step), 4) for step in (0, 5, 20)]
+    [1.0, 0.5, 0.0]
+    """
 
     initial_val: float
     end_val: float
@@ -81,7 +101,12 @@ class CosineDecay(Curve):
 
 @dataclass(frozen=True)
 class CosineAnnealing(Curve):
-    """A cosine wave that reaches `eta_min` at `T_max`, and then rises again."""
+    """A cosine wave that reaches `eta_min` at `T_max`, and then rises again.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.CosineAnnealing(1.0, T_max=10)(step), 4) for step in (0, 10, 20)]
+    [1.0, 0.0, 1.0]
+    """
 
     initial_val: float
     T_max: int
@@ -98,6 +123,11 @@ class CosineAnnealingWarmRestarts(Curve):
     """Half a cosine wave, then `initial_val` and `eta_min` in turn, for `T_0` steps each.
 
     That is what Cerebras computes. For restarts that anneal, use torch's scheduler of this name.
+
+    >>> from static_optim import schedules
+    >>> curve = schedules.CosineAnnealingWarmRestarts(1.0, T_0=10)
+    >>> [round(curve(step), 4) for step in (5, 15, 25)]
+    [0.5, 1.0, 0.0]
     """
 
     initial_val: float
@@ -124,7 +154,12 @@ class CosineAnnealingWarmRestarts(Curve):
 
 @dataclass(frozen=True)
 class Exponential(Curve):
-    """`initial_val * decay_rate^(step/total_iters)`. `staircase` rounds the exponent down."""
+    """`initial_val * decay_rate^(step/total_iters)`. `staircase` rounds the exponent down.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Exponential(1.0, 10, decay_rate=0.5)(step), 4) for step in (0, 10, 20)]
+    [1.0, 0.5, 0.25]
+    """
 
     initial_val: float
     total_iters: int
@@ -145,6 +180,11 @@ class InverseExponentialTimeDecay(Curve):
     """`initial_val / (1 + decay_rate * x)`, with `x = step^step_exponent / total_iters`.
 
     `staircase` rounds `x` down.
+
+    >>> from static_optim import schedules
+    >>> curve = schedules.InverseExponentialTimeDecay(1.0, 1, 10, decay_rate=1.0)
+    >>> [round(curve(step), 4) for step in (0, 10, 30)]
+    [1.0, 0.5, 0.25]
     """
 
     initial_val: float
@@ -165,7 +205,12 @@ class InverseExponentialTimeDecay(Curve):
 
 @dataclass(frozen=True)
 class InverseSquareRootDecay(Curve):
-    """`initial_val * scale / sqrt(max(step, warmup_steps))`."""
+    """`initial_val * scale / sqrt(max(step, warmup_steps))`.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.InverseSquareRootDecay(warmup_steps=4)(step), 4) for step in (0, 4, 16)]
+    [0.5, 0.5, 0.25]
+    """
 
     initial_val: float = 1.0
     scale: float = 1.0
@@ -179,7 +224,12 @@ class InverseSquareRootDecay(Curve):
 
 @dataclass(frozen=True)
 class Step(Curve):
-    """`initial_val`, multiplied by `gamma` every `step_size` steps."""
+    """`initial_val`, multiplied by `gamma` every `step_size` steps.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Step(1.0, step_size=10, gamma=0.1)(step), 4) for step in (9, 10, 20)]
+    [1.0, 0.1, 0.01]
+    """
 
     initial_val: float
     step_size: int
@@ -193,7 +243,12 @@ class Step(Curve):
 
 @dataclass(frozen=True)
 class MultiStep(Curve):
-    """`initial_val`, multiplied by `gamma` at each milestone."""
+    """`initial_val`, multiplied by `gamma` at each milestone.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.MultiStep(1.0, 0.1, milestones=[5, 8])(step), 4) for step in (4, 5, 8)]
+    [1.0, 0.1, 0.01]
+    """
 
     initial_val: float
     gamma: float
@@ -207,7 +262,12 @@ class MultiStep(Curve):
 
 @dataclass(frozen=True)
 class Multiplicative(Curve):
-    """`initial_val * coefficient^step`."""
+    """`initial_val * coefficient^step`.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Multiplicative(1.0, 0.5)(step), 4) for step in (0, 1, 2)]
+    [1.0, 0.5, 0.25]
+    """
 
     initial_val: float
     coefficient: float
@@ -221,6 +281,10 @@ class Lambda(Curve):
     """`initial_val^2 * step/30 * 0.95^step`: the fixed curve that Cerebras has under this name.
 
     For a curve of your own, give `Scheduler` any function of the step.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Lambda(1.0)(step), 4) for step in (0, 1, 20)]
+    [0.0, 0.0317, 0.239]
     """
 
     initial_val: float
@@ -231,7 +295,12 @@ class Lambda(Curve):
 
 @dataclass(frozen=True)
 class PiecewiseConstant(Curve):
-    """Each of `vals` in turn, changing at the milestones."""
+    """Each of `vals` in turn, changing at the milestones.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.PiecewiseConstant([1.0, 0.3], [5])(step), 4) for step in (4, 5)]
+    [1.0, 0.3]
+    """
 
     vals: Sequence[float]
     milestones: Sequence[int]
@@ -253,6 +322,10 @@ class Cyclic(Curve):
 
     Their height halves each cycle under "triangular2", and shrinks by `gamma` each step under
     "exp_range".
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.Cyclic(0.0, 1.0, step_size_up=10)(step), 4) for step in (5, 10, 20)]
+    [0.5, 1.0, 0.0]
     """
 
     base_val: float
@@ -288,6 +361,10 @@ class OneCycle(Curve):
 
     `three_phase` passes through `initial_val` on the way down. Past `total_steps` the last phase
     carries on, but never below 0.
+
+    >>> from static_optim import schedules
+    >>> [round(schedules.OneCycle(0.1, 1.0, total_steps=100)(step), 4) for step in (0, 29, 99)]
+    [0.1, 1.0, 0.0]
     """
 
     initial_val: float
@@ -326,6 +403,10 @@ class Sequential(Curve):
     """One curve after another, each from its own step 0.
 
     Without `milestones`, each curve but the last runs for its `total_iters`.
+
+    >>> from static_optim.schedules import Constant, Linear, Sequential
+    >>> [Sequential([Linear(0.0, 1.0, 10), Constant(0.3)])(step) for step in (5, 10)]
+    [0.5, 0.3]
     """
 
     curves: Sequence[Curve]
@@ -357,7 +438,12 @@ class Sequential(Curve):
 
 @dataclass(frozen=True)
 class Chained(Curve):
-    """The first curve, times each of the others divided by its `initial_val`."""
+    """The first curve, times each of the others divided by its `initial_val`.
+
+    >>> from static_optim.schedules import Chained, Linear, Step
+    >>> Chained([Linear(0.0, 1.0, 10), Step(1.0, 5, 0.5)])(5)
+    0.25
+    """
 
     curves: Sequence[Curve]
 
@@ -375,7 +461,12 @@ class Chained(Curve):
 
 @dataclass(frozen=True)
 class ScalePerParam(Curve):
-    """`curve` times each group's "adjust_learning_rate", as muP needs."""
+    """`curve` times each group's "adjust_learning_rate", as muP needs.
+
+    >>> from static_optim.schedules import Constant, ScalePerParam
+    >>> ScalePerParam(Constant(0.1)).factor({"adjust_learning_rate": 0.5})
+    0.5
+    """
 
     curve: Curve
 

@@ -29,6 +29,13 @@ class Scheduler(LRScheduler):
         optimizer: Its groups are selected by their "tags", a name or a list of names.
         lr: A curve, any other function of the step, or a dict from tag to either.
         weight_decay: Likewise.
+
+    >>> import torch, static_optim.schedules as schedules
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(4, 2).parameters())
+    >>> scheduler = schedules.Scheduler(optimizer, lr=schedules.Linear(0.0, 1.0, 10))
+    >>> optimizer.step(); scheduler.step()
+    >>> scheduler.get_last_lr()
+    [0.1]
     """
 
     def __init__(

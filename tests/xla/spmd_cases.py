@@ -4,9 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+import torch_xla
+from torch import nn
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
+from torch_xla.experimental import distributed_checkpoint as planners
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 from static_optim.runtime import allocation
 from static_optim_backends import xla
@@ -120,3 +125,38 @@ def test_an_optimizer_built_before_sharding_holds_one_whole_state_at_a_time(monk
     assert len(made) == 6 and max(whole) <= 2  # the rest of the same parameter's
     assert_state_is_sharded(training)
     assert_matches_eager(training)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_fsdp_v2_trains_as_one_device_and_resumes_from_a_distributed_checkpoint(name, tmp_path):
+    def build(device):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8, False), nn.Tanh(), nn.Linear(8, 4, False))
+        if device == "xla":
+            model = SpmdFullyShardedDataParallel(model, mesh=spmd.Mesh(range(4), (4,), ("fsdp",)))
+        return model, OPTIMIZERS[name](model.parameters(), lr=0.05), device
+
+    def take_two_steps(model, optimizer, device):
+        for _ in range(2):
+            model(torch.linspace(-1, 1, 64).view(8, 8).sin().to(device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+        return dict(model=model.state_dict(), optimizer=optimizer.state_dict())
+
+    whole, first, second = build("cpu"), build("xla"), build("xla")
+    take_two_steps(*whole)
+    dcp.save(take_two_steps(*first), checkpoint_id=tmp_path, planner=planners.SPMDSavePlanner())
+    saved = dict(model=second[0].state_dict(), optimizer=second[1].state_dict())
+    dcp.load(saved, checkpoint_id=tmp_path, planner=planners.SPMDLoadPlanner())
+    second[0].load_state_dict(saved["model"])
+    second[1].load_state_dict(saved["optimizer"])
+    for run in (whole, second):
+        take_two_steps(*run)
+    for param, expected in zip(second[0].parameters(), whole[0].parameters(), strict=True):
+        torch.testing.assert_close(param.cpu(), expected, rtol=0, atol=1e-3)
+        moments = [each for each in second[1].state[param].values() if each.ndim == 2]
+        assert moments and all(
+            shard_shape(each) == shard_shape(param) != each.shape for each in moments
+        )
+    assert second[1].global_step.item() == 4
