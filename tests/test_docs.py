@@ -40,13 +40,19 @@ def test_the_code_runs(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     links = [
-        (page.name, page.parent / target)
+        (page.name, page.parent / file if file else page, anchor)
         for page in PAGES
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text())
     ]
     assert links and [link for link in links if not link[1].exists()] == []
+    assert [link for link in links if link[2] and link[2] not in anchors(link[1])] == []
 
 
 @pytest.mark.filterwarnings("ignore:CosineAnnealingWarmRestarts")

@@ -337,3 +337,10 @@ def test_two_graphs_packing_and_8_bits_are_refused():
 def test_muons_options_and_the_masks_lower():
     options = dict(arguments=EVERY_OPTION, workload=one_matrix(), steps=3)
     assert_static(static_optim.NorMuon, backends="cerebras", **options)
+
+
+@in_own_process
+def test_an_average_is_not_put_in_place_of_weights_on_the_wafer():
+    optimizer = build("ScheduleFreeAdamW", compiled_workload("ScheduleFreeAdamW")[0])
+    with pytest.raises(RuntimeError, match="out of the optimizer's reach"):
+        optimizer.eval()

@@ -77,3 +77,11 @@ def test_muon_gathers_each_matrix_once_and_shares_the_work(world, layout, axes):
 @on_two
 def test_muon_sends_nothing_for_experts(world):
     assert one_step("Muon", [((3, 4, 6), ROWS)], stacked=True) == []
+
+
+@on_two
+def test_what_normuon_prodigy_and_the_cautious_mask_add(world):
+    specs = [((8, 6), ROWS)] * 2
+    assert one_step("NorMuon", specs) == [("all_to_all", 48)] * 2 + [("all_reduce", 4)]
+    assert one_step("Prodigy", specs) == [("all_reduce", 4)]
+    assert one_step("AdamW", specs, cautious=True) == [("all_reduce", 4)]
