@@ -3,11 +3,12 @@
 from .backends import MissingBackendError, installed_backends
 from .catalogue import exported_optimizers
 from .findings import Finding, Kind, Location
-from .report import Report
+from .report import Cost, Report
 from .validator import assert_static, check
 from .workload import Workload
 
 __all__ = [
+    "Cost",
     "Finding",
     "Kind",
     "Location",

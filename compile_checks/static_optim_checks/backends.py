@@ -2,40 +2,60 @@
 
 import importlib
 import importlib.util
+import os
+import shutil
 from collections.abc import Callable
 
-from .subject import Observation, Subject
+from .observation import Observation
+from .subject import Subject
 
 Probe = Callable[[Subject], Observation]
 
-# For each backend: the module of its probe, and the package that it needs.
+# For each backend: the module and name of its probe, and the package that it needs.
 BACKENDS = {
-    "compile": (".dynamo", "torch"),
-    "xla": (".xla", "torch_xla"),
-    "cerebras": (".cerebras", "cerebras.pytorch"),
+    "compile": (".dynamo", "probe", "torch"),
+    "inductor": (".dynamo", "probe_inductor", "torch"),
+    "xla": (".xla", "probe", "torch_xla"),
+    "cerebras": (".cerebras", "probe", "cerebras.pytorch"),
 }
 
 
 class MissingBackendError(ImportError):
-    """A backend was asked for, and its package is not installed."""
+    """A backend was asked for, and what it needs is not installed.
+
+    >>> issubclass(MissingBackendError, ImportError)
+    True
+    """
 
 
 def installed_backends() -> list[str]:
-    """The names of the backends that can be checked in this environment."""
-    return [name for name, (_, package) in BACKENDS.items() if _is_installed(package)]
+    """The names of the backends that can be checked in this environment.
+
+    >>> "compile" in installed_backends()
+    True
+    """
+    return [backend for backend in BACKENDS if _what_is_missing(backend) is None]
 
 
 def load_probe(backend: str) -> Probe:
     if backend not in BACKENDS:
         raise ValueError(f"Unknown backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
-    module, package = BACKENDS[backend]
-    if not _is_installed(package):
-        raise MissingBackendError(
-            f"The {backend} backend needs {package}, which is not installed. It pins its own "
-            f"torch, so in a new environment and a checkout of static_optim, run: "
-            f"pip install '.[{backend}]'"
+    if missing := _what_is_missing(backend):
+        raise MissingBackendError(f"The {backend} backend needs {missing}")
+    module, name, _ = BACKENDS[backend]
+    return getattr(importlib.import_module(module, __package__), name)
+
+
+def _what_is_missing(backend: str) -> str | None:
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if backend == "inductor" and not any(map(shutil.which, compilers)):
+        return f"a C++ compiler, and there is no {compilers[0]}. Install one, or set CXX."
+    if not _is_installed(package := BACKENDS[backend][2]):
+        return (
+            f"{package}, which is not installed. It pins its own torch, so in a new environment "
+            f"and a checkout of static_optim, run: pip install '.[{backend}]'"
         )
-    return importlib.import_module(module, __package__).probe
+    return None
 
 
 def _is_installed(package: str) -> bool:

@@ -1,6 +1,7 @@
 """Choose the line of a stack that the optimizer's author can change."""
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -21,6 +22,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+@functools.cache
 def is_machinery(file: str) -> bool:
     """Whether a file belongs to Python, torch, a backend or the validator, not to an optimizer."""
     folders = file.split(os.sep)[:-1]
@@ -30,7 +32,7 @@ def is_machinery(file: str) -> bool:
     elif file.startswith(_STANDARD_LIBRARY):
         return True
     if file.startswith(_TORCH):
-        return "optim" not in folders[-2:]
+        return "optim" not in folders[-2:] or file.endswith(("optimizer.py", "lr_scheduler.py"))
     return file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
 
 
@@ -98,6 +100,11 @@ def changes(
 def raised_at(error: BaseException) -> Location | None:
     """The line that an exception came from."""
     return innermost(traceback.extract_tb(error.__traceback__))
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def definition(thing: Callable[..., Any]) -> Location:

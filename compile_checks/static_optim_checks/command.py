@@ -37,6 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a constructor argument, such as betas=0.9,0.99; repeatable",
     )
     add("--model", metavar="MODULE:NAME", help="a function that returns (model, batch, loss)")
+    add(
+        "--own-step",
+        metavar="MODULE:NAME",
+        help="a function of (model, optimizer) that returns your own step(batch)",
+    )
     add("--steps", type=int, default=DEFAULT_STEPS, help="how many steps to train (%(default)s)")
     add("--tolerance", type=float, help="the allowed difference from eager, relative to the update")
     add("--save-graphs", metavar="FOLDER", help="save the FX, StableHLO and CIRH graphs")
@@ -68,6 +73,7 @@ def _check_each(args: argparse.Namespace) -> list[Report]:
         "backends": args.backend or (installed_backends() if args.all else "compile"),
         "arguments": dict(args.arg),
         "workload": _load_workload(args.model) if args.model else None,
+        "own_step": _import(args.own_step) if args.own_step else None,
         "steps": args.steps,
         "tolerance": args.tolerance,
         "save_graphs": args.save_graphs,

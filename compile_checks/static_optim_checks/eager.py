@@ -1,17 +1,20 @@
-"""The eager run: it shows state made during a step, and is the reference for every backend."""
+"""The eager run: it shows state made during a step, and is the reference for every other run."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import blame, torch_internals
+from . import replay
 from .findings import Finding, Kind, Location
-from .subject import Snapshot, Subject, Training, named_tensors, snapshot
+from .holdings import Snapshot, as_written, is_state
+from .randomness import Generators
+from .replay import Identity
+from .subject import Subject, Training, scheduled_groups
 
 #: How far a backend's weights may be from eager's, as a share of the distance they have moved.
 FULL_PRECISION_TOLERANCE = 1e-3
@@ -19,68 +22,97 @@ HALF_PRECISION_TOLERANCE = 5e-2
 
 
 class Reference:
-    """Trains the subject without a compiler. `snapshots` is left empty if that fails."""
+    """Trains the subject without a compiler. It raises only if the subject cannot be built."""
 
     def __init__(self, subject: Subject, tolerance: float | None = None) -> None:
-        self.subject = subject
-        self.findings: list[Finding] = []
-        self.snapshots: list[Snapshot] = []
         training = Training(subject)
-        self._initial = {name: p.detach().clone() for name, p in training.model.named_parameters()}
+        self.subject = subject
+        self.weights = [name for name, _ in training.model.named_parameters()]
+        self.initial = training.snapshot()
+        self.snapshots: list[Snapshot] = []
+        self.findings: list[Finding] = []
+        #: For each step that creates state, the first line that does.
+        self.lazy_steps: dict[int, Location] = {}
+        self.rates: set[tuple[float, ...]] = set()
+        self.failed = False
         self._precision = _PrecisionWatch()
-        generator_state = torch.get_rng_state()
+        generators = Generators.now()
         try:
             self._train(training)
         except Exception as error:
             self.findings.append(subject.failure(error))
-            self.snapshots.clear()
+            self.failed = True
         #: Backends draw different random numbers, so such a run cannot be compared.
-        self.is_random = not torch.equal(generator_state, torch.get_rng_state())
+        self.is_random = generators != Generators.now()
+        #: The values that are Python numbers, not tensors.
+        self.numbers = {n for n, value in training.values().items() if not torch.is_tensor(value)}
         half = self._precision.saw_half_precision
         usual = HALF_PRECISION_TOLERANCE if half else FULL_PRECISION_TOLERANCE
         self.tolerance = usual if tolerance is None else tolerance
 
     def _train(self, training: Training) -> None:
-        steps_that_make_state = []
+        states = [self._state_identities(training)]
         for step in range(self.subject.steps):
-            before = _state_identities(training)
             with self._precision:
                 training.iterate(step)
-            if _state_identities(training) != before:
-                steps_that_make_state.append(step)
-            self.snapshots.append(snapshot(training.model, training.optimizer))
-        if steps_that_make_state:
-            self.findings.extend(self._made_state(steps_that_make_state[-1]))
+            states.append(self._state_identities(training))
+            self.snapshots.append(training.snapshot())
+            self.rates.add(tuple(float(g["lr"]) for g in scheduled_groups(training.optimizer)))
         # Either of these would match on any backend, and prove nothing.
         final = self.snapshots[-1]
-        for name in self._initial:
+        for name in self.weights:
             if not final[name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after eager training")
-        if all(torch.equal(final[name], start) for name, start in self._initial.items()):
+        if all(torch.equal(final[name], self.initial[name]) for name in self.weights):
             raise ValueError(
-                "no weight has moved. Does the factory use the parameters it is given?"
+                "no weight has moved. Does the optimizer use the parameters that it is given, "
+                "and read lr again after the first step, where it is 0?"
             )
+        self.findings += self._lazy_state(states)
 
-    def _made_state(self, last_step: int) -> Iterator[Finding]:
-        training = Training(self.subject)
-        sensor = partial(_state_identities, training)
-        for step in range(last_step + 1):
-            for line, before, after in blame.changes(sensor, partial(training.iterate, step)):
-                for entry in after:
-                    if after[entry] != before.get(entry):
-                        verb = "replaces" if entry in before else "creates"
-                        message = f"Step {step + 1} {verb} state[{entry[1]!r}]."
-                        yield Finding(Kind.LAZY_STATE, line or self.subject.location, message)
+    def _state_identities(self, training: Training) -> dict[str, Identity]:
+        values = training.values().items()
+        return {n: Identity(value) for n, value in values if is_state(n) and n not in self.weights}
+
+    def _lazy_state(self, states: list[dict[str, Identity]]) -> Iterator[Finding]:
+        reported: set[str] = set()
+        for step, (before, after) in enumerate(itertools.pairwise(states)):
+            if created := [name for name in after if name not in before]:
+                entries = ", ".join(dict.fromkeys(map(as_written, created)))
+                lines = replay.writers(self.subject, step, created, Identity)
+                line = self.lazy_steps[step] = next(iter(lines.values()), self.subject.location)
+                yield Finding(Kind.LAZY_STATE, line, f"Step {step + 1} creates {entries}.")
+            replaced = {n for n in before if after.get(n, before[n]) != before[n]} - reported
+            if replaced:
+                reported |= replaced
+                for name, line in replay.writers(self.subject, step, replaced, Identity).items():
+                    message = f"Step {step + 1} replaces {as_written(name)} with a new tensor."
+                    yield Finding(Kind.LAZY_STATE, line, message)
+
+    def writers(self, names: Collection[str]) -> dict[str, Location]:
+        """The line that writes each of these values, in the last step that changes it."""
+        lines: dict[str, Location] = {}
+        remaining, history = set(names), [self.initial, *self.snapshots]
+        for step in reversed(range(len(self.snapshots))):
+            if changed := remaining & unequal(history[step + 1], history[step]):
+                lines |= replay.writers(self.subject, step, changed)
+                remaining -= changed
+        return lines
 
     def compare(self, snapshots: dict[int, Snapshot]) -> Iterator[Finding]:
         """Report the first step after which a backend's weights are not eager's."""
         for step, actual in sorted(snapshots.items()):
-            differences = self._differences(step, actual)
-            for name in self._initial:
-                if name in differences:
-                    message = f"After step {step + 1}, {name} {self._in_words(differences[name])}."
-                    yield Finding(Kind.MISMATCH, self._first_writer(step, differences), message)
-                    return
+            errors = self.errors(step, actual, self.tolerance)
+            if weight := next((name for name in self.weights if name in errors), None):
+                # The first line to write anything that differs is the nearest to the cause.
+                lines = replay.writers(self.subject, step, errors)
+                first, line = next(iter(lines.items()), (weight, self.subject.location))
+                message = f"After step {step + 1}, {weight} {self._in_words(errors[weight])}."
+                if first in self.numbers:
+                    ours, eagers = actual[first], self.snapshots[step][first]
+                    message += f" {as_written(first)} is {ours:g}, and in eager mode {eagers:g}."
+                yield Finding(Kind.MISMATCH, line, message)
+                return
 
     def _in_words(self, error: float) -> str:
         if math.isnan(error):
@@ -89,31 +121,28 @@ class Reference:
             return "is infinite, or has moved while eager's has not"
         return f"is off by {error:.2%} of eager's update; the tolerance is {self.tolerance:.2%}"
 
-    def _differences(self, step: int, actual: Snapshot) -> dict[str, float]:
-        """The relative error of each weight's movement, and of each state tensor, if too large."""
-        differences = {}
+    def errors(self, step: int, actual: Snapshot, tolerance: float) -> dict[str, float]:
+        """The relative error of each weight's movement, and of each other value, if too large."""
+        errors = {}
         for name, expected in self.snapshots[step].items():
-            is_state = name not in self._initial
-            if is_state and (name not in actual or not expected.is_floating_point()):
-                continue
-            error = _norm(actual[name].to(expected.dtype) - expected)
-            size = _norm(expected if is_state else expected - self._initial[name])
-            if not error <= self.tolerance * size + _rounding_error(expected):  # NaN fails too.
-                differences[name] = error / size if size else error * math.inf
-        return differences
+            is_inexact = expected.is_floating_point() or expected.is_complex()
+            if is_inexact and name in actual and actual[name].shape == expected.shape:
+                error = _norm(actual[name].to(expected.dtype) - expected)
+                size = _norm(expected - self.initial[name] if name in self.weights else expected)
+                rounding = 2 * torch.finfo(expected.dtype).eps * _norm(expected)
+                if not error <= tolerance * size + rounding:  # NaN fails too.
+                    errors[name] = error / size if size else error * math.inf
+        return errors
 
-    def _first_writer(self, step: int, differences: dict[str, float]) -> Location:
-        """The first line of a step to write a tensor that differs: the nearest to the cause."""
-        training = Training(self.subject)
-        for earlier in range(step):
-            training.iterate(earlier)
 
-        def write_counts() -> list[int]:
-            tensors = named_tensors(training.model, training.optimizer)
-            return [torch_internals.write_count(tensors[n]) for n in differences if n in tensors]
+def unequal(expected: Snapshot, actual: Snapshot) -> set[str]:
+    """The names in `expected` whose values `actual` does not have exactly."""
 
-        writes = blame.changes(write_counts, partial(training.iterate, step))
-        return next((line for line, _, _ in writes if line), self.subject.location)
+    def same(left: Tensor, right: Tensor) -> bool:
+        alike = left.shape == right.shape and left.dtype == right.dtype
+        return alike and bool(left.isclose(right, rtol=0, atol=0, equal_nan=True).all())
+
+    return {n for n, value in expected.items() if n not in actual or not same(value, actual[n])}
 
 
 class _PrecisionWatch(TorchFunctionMode):
@@ -130,28 +159,5 @@ class _PrecisionWatch(TorchFunctionMode):
         return result
 
 
-class _Identity:
-    """Equal only for the very same tensor, which it keeps alive so that no id is reused."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.tensor is self.tensor
-
-
-def _state_identities(training: Training) -> dict[tuple[int, Any], _Identity | None]:
-    return {
-        (id(param), key): _Identity(value) if isinstance(value, Tensor) else None
-        for param, state in training.optimizer.state.items()
-        for key, value in (state.items() if isinstance(state, dict) else [(param, state)])
-    }
-
-
 def _norm(tensor: Tensor) -> float:
     return float(tensor.abs().double().norm())
-
-
-def _rounding_error(tensor: Tensor) -> float:
-    inexact = tensor.is_floating_point() or tensor.is_complex()
-    return 2 * torch.finfo(tensor.dtype).eps * _norm(tensor) if inexact else 0.0

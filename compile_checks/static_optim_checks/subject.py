@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,10 +14,20 @@ from torch.optim import Optimizer
 
 from . import blame
 from .findings import Finding, Kind, Location
-from .workload import Workload
+from .holdings import Snapshot, copied, named_values
+from .randomness import Generators
+from .workload import OwnStep, Workload
 
 Device = torch.device | str
-Snapshot = dict[str, Tensor]
+#: Given "forward" or "step" and that part of training, returns what is to run in its place.
+Wrap = Callable[[str, Any], Any]
+
+
+def warm_up_and_decay(step: int) -> float:
+    """The factor on `lr`. It is 0 again later, since lazy state hides what the first 0 does."""
+    if step == 8:
+        return 0.0
+    return step / 2 if step <= 2 else 0.8 ** (step - 2)
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,11 @@ class Subject:
     arguments: Mapping[str, Any]
     workload: Workload
     steps: int
+    own_step: OwnStep | None = None
+    #: Whether the workload is the user's, so that its forward pass is under test too.
+    has_own_workload: bool = False
+    lr_factor: Callable[[int], float] = warm_up_and_decay
+    generators: Generators = field(default_factory=Generators.now)
 
     @property
     def takes_model(self) -> bool:
@@ -50,95 +67,102 @@ class Subject:
         return _copy_to(self.workload.batch, device)
 
     def new_optimizer(self, model: nn.Module) -> Optimizer:
-        target = model if self.takes_model else list(model.parameters())
-        # Copied, since a schedule changes a tensor `lr` in place.
-        optimizer = self.factory(target, **_copy_to(self.arguments, "cpu"))
+        params = list(model.parameters())
+        arguments = _copy_to(self.arguments, params[0].device)  # A schedule changes a tensor `lr`.
+        optimizer = self.factory(model if self.takes_model else params, **arguments)
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"It returned a {type(optimizer).__name__}, not an optimizer.")
+        start_training(optimizer)
         return optimizer
-
-    def lr_factor(self, step: int) -> float:
-        """The schedule, for steps counted from 0: up from zero, then down, never twice the same."""
-        return step / 2 if step <= 2 else 0.8 ** (step - 2)
-
-    def schedule(self, optimizer: Optimizer, step: int) -> None:
-        """Set the learning rates for a step, in the way torch's schedulers do."""
-        for group in optimizer.param_groups:
-            lr = group.get("lr")
-            if lr is None:
-                continue
-            if "initial_lr" not in group:
-                group["initial_lr"] = float(lr)
-            value = float(group["initial_lr"]) * self.lr_factor(step)
-            if isinstance(lr, Tensor):
-                lr.fill_(value)
-            else:
-                group["lr"] = value
 
     def failure(self, error: Exception) -> Finding:
         """An exception that training raised, as a finding."""
-        summary = str(error).strip().partition("\n")[0]
-        location = blame.raised_at(error) or self.location
-        return Finding(Kind.ERROR, location, f"{type(error).__name__}: {summary}")
+        return Finding(Kind.ERROR, blame.raised_at(error) or self.location, blame.summary(error))
 
 
 class Training:
-    """A fresh model and optimizer on one device. A probe may swap `loss` and `step` for its own."""
+    """A fresh model and optimizer on one device, and the loop that trains them."""
 
-    def __init__(self, subject: Subject, device: Device = "cpu") -> None:
+    def __init__(
+        self, subject: Subject, device: Device = "cpu", wrap: Wrap = lambda _, part: part
+    ) -> None:
+        subject.generators.restore()
         self.subject = subject
-        self.model = subject.new_model(device)
         self.batch = subject.new_batch(device)
-        self.optimizer = subject.new_optimizer(self.model)
+        self.model, self.optimizer = self.build(device)
         self.loss = subject.workload.loss
-        self.step: Callable[..., Any] = self.optimizer.step
-        closure = inspect.signature(self.step).parameters.get("closure")
-        self._needs_closure = closure is not None and closure.default is closure.empty
+        self.step: Callable[..., Any] = wrap("step", self.optimizer.step)
+        self.run: Callable[[Any], Any] = self._plain_step
+        if subject.own_step is not None:
+            self.run = self._build_own_step(subject.own_step, wrap("forward", self.model))
+        elif subject.has_own_workload or subject.takes_model:  # Hooks are part of the forward pass.
+            self.loss = wrap("forward", self.loss)
+
+    def build(self, device: Device) -> tuple[nn.Module, Optimizer]:
+        model = self.subject.new_model(device)
+        return model, self.subject.new_optimizer(model)
 
     def iterate(self, step: int) -> None:
-        """One pass of the training loop."""
-        self.subject.schedule(self.optimizer, step)
-        if self._needs_closure:
-            self.step(self._differentiate)
-        else:
-            self._differentiate()
-            self.step()
+        """One pass of the training loop. Steps are counted from 0."""
+        self.schedule(step)
+        self.run(self.batch)
 
-    def _differentiate(self) -> Tensor:
-        self.optimizer.zero_grad()
-        with torch.enable_grad():
-            loss = self.loss(self.model, self.batch)
-            loss.backward()
+    def schedule(self, step: int) -> None:
+        """Set the learning rates, unless the user's own step does."""
+        for group in scheduled_groups(self.optimizer) if self.subject.own_step is None else ():
+            lr = group["lr"]
+            if "initial_lr" not in group:
+                group["initial_lr"] = float(lr)
+            value = float(group["initial_lr"]) * self.subject.lr_factor(step)
+            if isinstance(lr, Tensor):  # Not `fill_`, whose 0 or 1 XLA would compile in.
+                lr.copy_(torch.tensor([value], dtype=lr.dtype).to(lr.device).squeeze())
+            else:
+                group["lr"] = value
+
+    def values(self) -> dict[str, Any]:
+        return named_values(self.model, self.optimizer)
+
+    def snapshot(self) -> Snapshot:
+        return copied(self.values())
+
+    def _build_own_step(self, own_step: OwnStep, model: nn.Module) -> Callable[[Any], Any]:
+        if self.step != self.optimizer.step:  # A method, since a scheduler unwraps it as one.
+            method = MethodType(lambda _, *args, **kw: self.step(*args, **kw), self.optimizer)
+            self.optimizer.step = method  # type: ignore[method-assign]
+        step = own_step(model, self.optimizer)
+        if not callable(step):
+            raise TypeError(f"own_step must return a function of the batch, but gave {step!r}.")
+        return step
+
+    def _plain_step(self, batch: Any) -> Any:
+        def differentiate() -> Tensor:
+            self.optimizer.zero_grad()
+            with torch.enable_grad():
+                loss = self.loss(self.model, batch)
+                loss.backward()
+            return loss
+
+        if needs_closure(self.optimizer):
+            return self.step(differentiate)
+        loss = differentiate()
+        self.step()
         return loss
 
 
-@dataclass
-class Observation:
-    """What a backend's `probe(subject)` returns."""
-
-    findings: list[Finding] = field(default_factory=list)
-    compiles: int = 0
-    #: The text of each graph, under a file name such as "step-1.cirh.mlir".
-    graphs: dict[str, str] = field(default_factory=dict)
-    #: `snapshot()` after any of the steps, counted from 0. These are compared with eager mode.
-    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+def start_training(optimizer: Any) -> None:
+    """Schedule-free optimizers refuse to step until they are told to."""
+    if callable(getattr(optimizer, "train", None)):
+        optimizer.train()
 
 
-def named_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """Every parameter, as "0.weight", and every state tensor, as "exp_avg of 0.weight"."""
-    tensors: dict[str, Tensor] = {}
-    for name, param in model.named_parameters():
-        tensors[name] = param
-        for key, value in optimizer.state.get(param, {}).items():
-            if isinstance(value, Tensor):
-                tensors[f"{key} of {name}"] = value
-    return tensors
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
-def snapshot(model: nn.Module, optimizer: Optimizer) -> Snapshot:
-    """A copy of the parameters and state on the CPU."""
-    tensors = named_tensors(model, optimizer)
-    return {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
+def scheduled_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The groups whose `lr` is a number, not None or a curve."""
+    return [g for g in optimizer.param_groups if isinstance(g.get("lr"), numbers.Real | Tensor)]
 
 
 def _copy_to(batch: Any, device: Device) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 class Break(NamedTuple):
@@ -25,11 +26,11 @@ class FailedGuard(NamedTuple):
 
 
 class Compiler:
-    """`torch.compile` with the `aot_eager` backend, from empty caches, and a record of events."""
+    """`torch.compile` with one of its backends, from empty caches, and a record of events."""
 
-    def __init__(self, fullgraph: bool) -> None:
+    def __init__(self, backend: str, fullgraph: bool) -> None:
         torch.compiler.reset()
-        self.fullgraph = fullgraph
+        self.backend, self.fullgraph = backend, fullgraph
         self.graphs: dict[str, list[fx.GraphModule]] = {}
         self.failed_guards: list[FailedGuard] = []
         self._guard_stacks: dict[str, list[FrameSummary]] = {}
@@ -39,7 +40,7 @@ class Compiler:
 
         def backend(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
             graphs.append(graph)
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
         return torch._dynamo.optimize(
             backend,
@@ -47,6 +48,9 @@ class Compiler:
             guard_export_fn=self._keep_guards,
             guard_fail_fn=self._keep_failure,
         )(function)
+
+    def all_graphs(self) -> list[fx.GraphModule]:
+        return [graph for graphs in self.graphs.values() for graph in graphs]
 
     def breaks(self) -> list[Break]:
         reasons = torch._dynamo.utils.graph_break_reasons
@@ -73,6 +77,17 @@ def refusal(error: Exception) -> Break | None:
     return None
 
 
+def crash(error: Exception) -> Exception | None:
+    """What the compiler itself raised, if that is behind this error."""
+    is_crash = isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
+    return error.inner_exception if is_crash else None  # type: ignore[attr-defined]
+
+
+def raising_errors() -> Any:
+    """A context in which Dynamo does not fall back to eager mode in silence."""
+    return torch._dynamo.config.patch(suppress_errors=False)
+
+
 def is_recompile_limit(error: Exception) -> bool:
     """Whether `fullgraph=True` has refused to compile a function yet again."""
     return "RecompileLimit" in type(error).__name__ or "cache_size_limit" in str(error)
@@ -91,11 +106,37 @@ def data_dependent_values(graph: fx.GraphModule) -> Iterator[tuple[bool, list[Fr
                 yield isinstance(node.meta["example_value"], Tensor | tuple), stack
 
 
+def watch_data_dependence(report: Callable[[bool], None]) -> TorchDispatchMode:
+    """A context that calls `report(is_shape)` for each eager operator of those two sorts."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if op is torch.ops.aten.index.Tensor:
+                if any(index is not None and index.dtype == torch.bool for index in args[1]):
+                    report(True)
+            elif torch.Tag.dynamic_output_shape in op.tags:
+                report(True)
+            elif torch.Tag.data_dependent_output in op.tags:
+                report(False)
+            return op(*args, **(kwargs or {}))
+
+    return Watch()
+
+
+def unwatched() -> Any:
+    """A context in which operators run at their usual speed again."""
+    return _disable_current_modes()
+
+
 def write_count(tensor: Tensor) -> int:
     """A number that grows whenever the tensor is changed in place."""
     return tensor._version
 
 
 def _as_source(expression: str) -> str:
-    """Dynamo's `L['self'].lr` as `self.lr`."""
-    return re.sub(r"\bL\['(\w+)'\]", r"\1", expression)
+    """Dynamo's `L['self'].lr` as `self.lr`, and its long way to a parameter's state as `[p]`."""
+    expression = re.sub(r"\bL\['(\w+)'\]", r"\1", expression)
+    expression = re.sub(r"\bargs\[0\](?=\.)", "self", expression)  # In torch's wrapper of `step`.
+    return re.sub(r"state\[list\(.*?\)\)\[\d+\]\]", "state[p]", expression)

@@ -5,12 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+#: Given the model and the optimizer, returns the function that trains on one batch.
+OwnStep = Callable[[nn.Module, Optimizer], Callable[[Any], Any]]
 
 
 class Workload(NamedTuple):
     """A model, one batch, and `loss(model, batch)`, which returns a scalar.
 
     The batch is a tensor, or tuples, lists and dicts of tensors.
+
+    >>> workload = Workload(nn.Linear(3, 1), torch.ones(4, 3), lambda model, x: model(x).sum())
+    >>> workload.loss(workload.model, workload.batch).shape
+    torch.Size([])
     """
 
     model: nn.Module

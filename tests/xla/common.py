@@ -8,7 +8,7 @@ from torch_xla.debug import metrics
 
 from static_optim_checks import exported_optimizers
 from static_optim_checks.eager import Reference
-from static_optim_checks.subject import Subject, snapshot
+from static_optim_checks.subject import Subject
 from static_optim_checks.workload import small_network
 
 OPTIMIZERS = exported_optimizers()
@@ -29,7 +29,7 @@ def train(training, steps):
 def assert_matches_eager(training):
     """After all of the subject's steps, weights and elementwise state are those of the CPU."""
     subject, reference = training.subject, Reference(training.subject)
-    actual = snapshot(training.model, training.optimizer)
+    actual = training.snapshot()
     assert not list(reference.compare({subject.steps - 1: actual}))
     for name, param in training.model.named_parameters():
         assert actual[f"step of {name}"].item() == subject.steps

@@ -8,7 +8,8 @@ import torch_xla
 from torch_xla.core import xla_model
 
 from static_optim_backends.xla import Float32Products
-from static_optim_checks.subject import Training, named_tensors
+from static_optim_checks.holdings import tensors_among
+from static_optim_checks.subject import Training
 from tests.xla.common import OPTIMIZERS, subject_of
 
 
@@ -46,5 +47,5 @@ def test_every_float32_product_of_a_step_is_precise_and_none_of_the_models(name)
     assert set(float32_products(p.grad for p in training.model.parameters())) == {"default"}
     torch_xla.sync()
     training.optimizer.step()
-    products = set(float32_products(named_tensors(training.model, training.optimizer).values()))
+    products = set(float32_products(tensors_among(training.values()).values()))
     assert products == {"highest"} if name in ("KFAC", "Hadron") else "default" not in products

@@ -1,6 +1,5 @@
-"""Build the subject's optimizer as one that Cerebras's backend accepts."""
+"""Build the subject's model and optimizer as ones that Cerebras's backend accepts."""
 
-import inspect
 from typing import Any
 from unittest import mock
 
@@ -11,45 +10,47 @@ from torch import Tensor, nn
 import static_optim
 from static_optim_backends.cerebras import for_cerebras
 
-from ..subject import Subject
+from ..holdings import named_values
+from ..subject import Device, Training, needs_closure
 
 
-def new_optimizer(subject: Subject, model: nn.Module) -> Any:
-    """One of static_optim's becomes its Static* class, and any other is wrapped if it must be."""
+class CerebrasTraining(Training):
+    """Training on whichever of Cerebras's backends this process has."""
 
-    def as_static(cls: type[static_optim.Optimizer], *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(for_cerebras(cls))  # type: ignore[arg-type]
+    def build(self, device: Device) -> tuple[nn.Module, Any]:
+        """One of static_optim's becomes its Static* class, and any other is wrapped if need be."""
 
-    # Through __new__, since the factory may be a function that names the class itself.
-    with (
-        mock.patch.object(static_optim.Optimizer, "__new__", as_static),
-        cstorch.backend().device,
-        torch.device("cpu"),
-    ):
-        optimizer = subject.new_optimizer(model)
-    if isinstance(optimizer, cstorch.optim.Optimizer):
-        return optimizer
-    return _wrap(optimizer)
+        def as_static(cls: type[static_optim.Optimizer], *args: Any, **kwargs: Any) -> Any:
+            return object.__new__(for_cerebras(cls))  # type: ignore[arg-type]
 
+        model = self.subject.new_model()
+        cstorch.compile(model, cstorch.backend())
+        # Through __new__, since the factory may be a function that names the class itself.
+        with (
+            mock.patch.object(static_optim.Optimizer, "__new__", as_static),
+            cstorch.backend().device,
+            torch.device("cpu"),
+        ):
+            self._given = self.subject.new_optimizer(model)
+        is_cerebras = isinstance(self._given, cstorch.optim.Optimizer)
+        return model, self._given if is_cerebras else _wrap(self._given)
 
-def step(optimizer: Any, loss: Tensor) -> None:
-    """Step after the backward pass. Cerebras has no second one to give to a closure."""
-    closure = inspect.signature(unwrapped(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        optimizer.step(lambda: loss)
-    else:
-        optimizer.step()
+    def values(self) -> dict[str, Any]:
+        return named_values(self.model, self._given)
 
-
-def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
-    return getattr(optimizer, "_foreign", optimizer)
+    def _plain_step(self, batch: Any) -> Tensor:
+        loss = self.loss(self.model, batch)
+        loss.backward()
+        # Cerebras has no second backward pass to give to a closure.
+        self.step(*[lambda: loss] if needs_closure(self._given) else [])
+        self.optimizer.zero_grad()
+        return loss
 
 
 def _wrap(foreign: torch.optim.Optimizer) -> Any:
     # Defined late, because ModelZoo offers every subclass that exists as an optimizer.
     class Foreign(cstorch.optim.Optimizer):
         def preinitialize(self) -> None:
-            self._foreign = foreign
             self.param_groups, self.state = foreign.param_groups, foreign.state
 
         def step(self, *closure: Any) -> Any:

@@ -20,6 +20,10 @@ def inputs_and_outputs(cirh: str) -> tuple[set[str], set[str]]:
     return inputs, outputs
 
 
+def operations(cirh: str) -> int:
+    return len(re.findall(r'= "?cirh\.', cirh))
+
+
 def stacks_through(function: str, mlir: str) -> Iterator[list[FrameSummary]]:
     """The Python stack, outermost first, of each operation that was made inside `function`."""
     for line in mlir.splitlines():

@@ -2,18 +2,22 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
 import cerebras.pytorch as cstorch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import blame
-from ..findings import Finding, Kind
-from ..subject import Observation, Subject, named_tensors
-from . import adapting, cirh, internals
+from ..findings import DYNAMIC_SHAPES, Finding, Kind, data_dependence
+from ..holdings import is_state, tensors_among
+from ..observation import Observation, Recompile
+from ..subject import Subject, scheduled_groups
+from . import cirh, internals
+from .adapting import CerebrasTraining
 from .recording import Call, Recording
 
 _ARTIFACTS = "artifacts"
@@ -21,7 +25,6 @@ _REFUSED = re.compile(
     r"does not yet support `(?P<traced>[^(`]+)|failed to legalize operation '(?P<lowered>[^']+)'"
 )
 _READ = re.compile("aten::_local_scalar_dense|Trying to materialize a tensor")
-_DYNAMIC = re.compile(r"aten::_?(nonzero|masked_select|unique|bincount|repeat_interleave)")
 
 
 def lower(subject: Subject) -> Observation:
@@ -29,7 +32,7 @@ def lower(subject: Subject) -> Observation:
     observation = Observation()
     with internals.without_cluster() as graphs:
         try:
-            observation.findings += _Lowering(subject).faults(graphs)
+            observation.findings += _Lowering(subject, observation).faults(graphs)
         except Exception as error:
             observation.findings.append(_refusal(subject, error))
     observation.compiles = len(graphs)
@@ -40,46 +43,34 @@ def lower(subject: Subject) -> Observation:
     return observation
 
 
-class _Loss(nn.Module):
-    """Lets the workload's loss see the model itself, which `cstorch.compile` would hide."""
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__()
-        self.model = subject.new_model()
-        self.loss = subject.workload.loss
-
-    def forward(self, batch: Any) -> Tensor:
-        return self.loss(self.model, batch)
-
-
 class _Lowering:
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, observation: Observation) -> None:
+        self.subject, self.observation = subject, observation
         self.backend = internals.lowering_backend(_ARTIFACTS)
-        self.loss = _Loss(subject)
-        self.compiled = cstorch.compile(self.loss, self.backend)
-        self.optimizer = adapting.new_optimizer(subject, self.loss.model)
-        self.scheduler = None
-        if all(group.get("lr") is not None for group in self.optimizer.param_groups):
-            peak = float(self.optimizer.param_groups[0]["lr"])
-            self.scheduler = cstorch.optim.lr_scheduler.LinearLR(
-                self.optimizer, 0.0, peak, total_iters=subject.steps
-            )
+        self.training = CerebrasTraining(subject)
+        optimizer, self.scheduler = self.training.optimizer, None
+        if subject.own_step is None and len(scheduled_groups(optimizer)) == len(
+            optimizer.param_groups
+        ):
+            # This graph never runs, so any rates will do, and a tensor's could not be read.
+            self.scheduler = cstorch.optim.lr_scheduler.LinearLR(optimizer, 0.0, 0.1, subject.steps)
         self.recordings: list[Recording] = []
 
     def faults(self, graphs: list[str]) -> Iterator[Finding]:
-        step = cstorch.trace(self._step)
-        loader = cstorch.utils.data.DataLoader(list, [self.subject.new_batch()])
+        step, start = cstorch.trace(self._step), time.perf_counter()
+        loader = cstorch.utils.data.DataLoader(list, [self.training.batch])
         for batch in cstorch.utils.data.DataExecutor(loader, num_steps=1):
             earlier, labels = set(self._tensors()), self._label_attributes()
-            cstorch.step_closure(lambda loss: None)(step(self.compiled, batch))
+            cstorch.step_closure(lambda loss: None)(step(batch))
             if self.scheduler is not None:
                 cstorch.trace(self.scheduler.step)()
             carried = internals.graph_names(self.backend)
+        self.observation.times.append((time.perf_counter() - start, True))
 
         if not graphs or not graphs[0].strip():
             yield Finding(Kind.NOT_LOWERED, self.subject.location, "The step's CIRH is empty.")
             return
+        self.observation.operations = cirh.operations(graphs[0])
         inputs, outputs = cirh.inputs_and_outputs(graphs[0])
         for name, tensor in self._tensors().items():
             # An attribute that the step only overwrites, such as a norm to log, may be dropped.
@@ -93,27 +84,21 @@ class _Lowering:
         for batch in cstorch.utils.data.DataExecutor(loader, num_steps=1):
             for number in range(2, self.subject.steps + 1):
                 internals.forget_cast_weights()
-                step(self.loss, batch)
+                step(batch)
                 if drift := self._drift(number):
-                    yield drift
+                    self.observation.recompiles.append(drift)
                     break
             break
 
-    def _step(self, forward: Callable[[Any], Tensor], batch: Any) -> Tensor:
-        loss = forward(batch)
-        loss.backward()
+    def _step(self, batch: Any) -> Any:
         self.recordings.append(Recording())
         with self.recordings[-1]:
-            adapting.step(self.optimizer, loss)
-        self.optimizer.zero_grad()
-        return loss
+            return self.training.run(batch)
 
     def _tensors(self) -> dict[str, Tensor]:
-        """The parameters, their state, and the optimizer's attributes, as far as on the device."""
-        attributes = vars(adapting.unwrapped(self.optimizer)).items()
-        found = {f"self.{key}": value for key, value in attributes if isinstance(value, Tensor)}
-        found |= named_tensors(self.loss.model, self.optimizer)
-        return {name: tensor for name, tensor in found.items() if not tensor.is_cpu}
+        """The parameters and all that the optimizer holds, as far as they are on the device."""
+        tensors = tensors_among(self.training.values())
+        return {name: tensor for name, tensor in tensors.items() if not tensor.is_cpu}
 
     def _label_attributes(self) -> dict[str, str]:
         """Name in the graph the tensors that the backend has not, to see which of them it reads."""
@@ -121,7 +106,7 @@ class _Lowering:
         return {
             name: internals.label(tensor, name)
             for name, tensor in self._tensors().items()
-            if name.startswith("self.") and id(tensor) not in carried
+            if not is_state(name) and id(tensor) not in carried
         }
 
     def _lost_update(self, name: str, tensor: Tensor) -> Finding:
@@ -133,14 +118,14 @@ class _Lowering:
             "Keep it in state[p], or return the tensor itself, not a copy, from state_dict().",
         )
 
-    def _drift(self, number: int) -> Finding | None:
+    def _drift(self, number: int) -> Recompile | None:
         """Cerebras traces one step and repeats it, so a later step that differs never happens."""
         firsts, laters = self.recordings[0].calls, self.recordings[-1].calls
         for first, later in itertools.zip_longest(firsts, laters, fillvalue=Call("nothing", None)):
             if first.text != later.text:
                 odd_one = first if len(firsts) > len(laters) else later
-                return Finding(
-                    Kind.RECOMPILE,
+                return Recompile(
+                    number - 1,
                     odd_one.location or self.subject.location,
                     f"Step {number} calls {later.text} where step 1 calls {first.text}, and "
                     "Cerebras repeats step 1.",
@@ -173,13 +158,10 @@ def _is_forward_pass(stack: list[FrameSummary]) -> bool:
 
 def _refusal(subject: Subject, error: Exception) -> Finding:
     text, location = str(error), blame.raised_at(error) or subject.location
-    if dynamic := _DYNAMIC.search(text):
-        message = f"The shape that {dynamic[0]} returns depends on the data."
-        return Finding(Kind.DYNAMIC_SHAPE, location, message)
+    if dynamic := DYNAMIC_SHAPES.search(text):
+        return data_dependence(location, Kind.DYNAMIC_SHAPE, f"Cerebras refuses {dynamic[0]}.")
     if _READ.search(text):
-        if "Called with: (Bool" in text:
-            return Finding(Kind.BRANCH, location, "Python branches on the value of a tensor.")
-        return Finding(Kind.HOST_READ, location, "The value of a tensor is read on the host.")
+        return data_dependence(location, Kind.BRANCH if "Called with: (Bool" in text else None)
     if refused := _REFUSED.search(text):
         operation = refused["traced"] or refused["lowered"]
         return Finding(Kind.NOT_LOWERED, location, f"Cerebras cannot lower {operation}.")

@@ -1,12 +1,12 @@
 """The validator's `cerebras` backend."""
 
 from functools import partial
-from typing import Any
 
 import cerebras.pytorch as cstorch
 
-from ..subject import Observation, Subject, snapshot
-from . import adapting
+from ..observation import Observation
+from ..subject import Subject
+from .adapting import CerebrasTraining
 from .isolation import isolated
 from .lowering import lower
 
@@ -14,7 +14,10 @@ from .lowering import lower
 def probe(subject: Subject) -> Observation:
     """Lower a step to CIRH. If that is sound, train on Cerebras's CPU backend for the numbers."""
     observation = isolated(partial(lower, subject))
-    if not observation.findings:
+    observation.notes.append("Neither the cluster's compiler nor a wafer has seen the graph.")
+    if observation.findings or observation.recompiles:
+        observation.notes.append("A fault ended the check, so the numbers were not compared.")
+    else:
         training = isolated(partial(_train, subject))
         observation.findings, observation.snapshots = training.findings, training.snapshots
     return observation
@@ -22,23 +25,15 @@ def probe(subject: Subject) -> Observation:
 
 def _train(subject: Subject) -> Observation:
     observation = Observation()
-    model = subject.new_model()
-    cstorch.compile(model, cstorch.backend("CPU"))
-
-    @cstorch.trace
-    def step(batch: Any) -> None:
-        optimizer.zero_grad()
-        loss = subject.workload.loss(model, batch)
-        loss.backward()
-        adapting.step(optimizer, loss)
-
+    cstorch.backend("CPU")
     try:
-        optimizer = adapting.new_optimizer(subject, model)
-        loader = cstorch.utils.data.DataLoader(list, [subject.new_batch()] * subject.steps)
+        training = CerebrasTraining(subject)
+        step = cstorch.trace(training.run)
+        loader = cstorch.utils.data.DataLoader(list, [training.batch] * subject.steps)
         for index, batch in enumerate(cstorch.utils.data.DataExecutor(loader, subject.steps)):
-            subject.schedule(optimizer, index)
+            training.schedule(index)
             step(batch)
-            observation.snapshots[index] = snapshot(model, optimizer)
+            observation.snapshots[index] = training.snapshot()
     except Exception as error:
         observation.findings.append(subject.failure(error))
     return observation

@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
 
 class Recording(TorchFunctionMode):
-    """Lists the calls that give a tensor on the device, and the last line to write each tensor."""
+    """Lists the calls that give a tensor on the device, and the first line to write each tensor."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +39,8 @@ class Recording(TorchFunctionMode):
             location = blame.caller()
             self.calls.append(Call(name + _describe([*args, *kwargs.values()]), location))
             if name.endswith("_") or not any(result is argument for argument in args):
-                self.writers.update(dict.fromkeys(on_device, location))
+                for tensor in on_device:
+                    self.writers.setdefault(tensor, location)
         return result
 
 

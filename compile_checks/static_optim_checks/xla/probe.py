@@ -2,11 +2,10 @@
 
 import gc
 import itertools
-import linecache
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 import torch_xla
@@ -14,62 +13,49 @@ from torch import Tensor
 from torch_xla.core import xla_model
 
 from .. import blame
-from ..findings import Finding, Kind, Location
-from ..subject import Observation, Subject, Training, named_tensors, snapshot
+from ..findings import DYNAMIC_SHAPES, Finding, Kind, Location, data_dependence
+from ..holdings import tensors_among
+from ..observation import Observation, Recompile
+from ..subject import Subject, Training
 from . import internals
 from .internals import COMPILE, EXECUTION, FALLBACK_PREFIX, READ, Instruction
 
 _SCALAR_READ = "aten::_local_scalar_dense"
-_DYNAMIC_SHAPE = re.compile(r"nonzero|masked_select|unique|bincount|repeat_interleave")
-_CONDITION = re.compile(r"\s*(if|elif|while|assert)\b")
 _unused_sizes = itertools.count(1)
 _DEVICE = torch_xla.device()
 
 
 class _LazyTraining(Training):
-    """Training on the XLA device. A step is traced by `iterate` and run by `torch_xla.sync`."""
+    """Training on the XLA device. A step is traced by `trace` and run by `torch_xla.sync`."""
 
     def __init__(self, subject: Subject, salt_size: int) -> None:
         gc.collect()  # Tensors of an earlier run must not leave the graph halfway through this one.
-        torch_xla.sync()
         super().__init__(subject, _DEVICE)
         # XLA's cache cannot be emptied, and a graph that is already there would hide a recompile.
         # Updating a tensor of a new size makes every graph of this run new.
         self._salt = torch.zeros(salt_size).to(_DEVICE)
+        torch_xla.sync()  # What the constructors allocate is no part of the first step.
 
-    def iterate(self, step: int) -> None:
+    def trace(self) -> None:
         # Autograd has no thread for XLA if this process ran a backward pass before it loaded XLA.
         with torch.autograd.set_multithreading_enabled(False):
-            super().iterate(step)
+            self.run(self.batch)
         self._salt.add_(1)
 
     def outputs(self) -> list[Tensor]:
-        tensors = named_tensors(self.model, self.optimizer).values()
+        tensors = tensors_among(self.values()).values()
         return [tensor for tensor in tensors if tensor.device.type == "xla"]
 
 
 def probe(subject: Subject) -> Observation:
     """Train while counting. After a fault, replay the run line by line to find its source."""
-    salt_size = next(_unused_sizes)
-    observation = Observation()
-    interrupted: list[int] = []
-    recompiled: list[int] = []
+    salt_size, observation = next(_unused_sizes), Observation()
+    if (hardware := torch_xla.runtime.device_type()) != "TPU":
+        observation.notes.append(f"It ran on XLA's {hardware} device, not on a TPU.")
     try:
-        training = _LazyTraining(subject, salt_size)
-        for step in range(subject.steps):
-            before = internals.activity()
-            training.iterate(step)
-            if internals.activity() != before:
-                interrupted.append(step)
-            if step == 0:
-                observation.graphs["step-1.stablehlo.mlir"] = _stablehlo(training)
-            torch_xla.sync()
-            compiles = internals.activity()[COMPILE] - before[COMPILE]
-            observation.compiles += compiles
-            if compiles and step > 0:
-                recompiled.append(step)
-            observation.snapshots[step] = snapshot(training.model, training.optimizer)
-        del training
+        interrupted, recompiled = _train(_LazyTraining(subject, salt_size), observation)
+        if interrupted:  # The pieces differ with the values that were read, so they prove nothing.
+            observation.notes.append("Recompiles were not sought in steps that leave the device.")
         if interrupted or recompiled:
             with internals.source_lines():
                 _replay(_LazyTraining(subject, salt_size), interrupted, recompiled, observation)
@@ -78,13 +64,40 @@ def probe(subject: Subject) -> Observation:
     return observation
 
 
+def _train(training: _LazyTraining, observation: Observation) -> tuple[list[int], list[int]]:
+    """Returns the steps that left the device, and the other steps that compiled again."""
+    interrupted: list[int] = []
+    recompiled: list[int] = []
+    for step in range(training.subject.steps):
+        training.schedule(step)  # Its reading of `lr` is not the optimizer's doing.
+        before, start = internals.activity(), time.perf_counter()
+        training.trace()
+        seconds = time.perf_counter() - start
+        if internals.activity() != before:
+            interrupted.append(step)
+        if step == 0:
+            graph = observation.graphs["step-1.stablehlo.mlir"] = _stablehlo(training)
+            observation.operations = len(re.findall(r'= "?stablehlo\.', graph))
+        start = time.perf_counter()
+        torch_xla.sync()
+        seconds += time.perf_counter() - start
+        compiles = internals.activity()[COMPILE] - before[COMPILE]
+        observation.compiles += compiles
+        observation.times.append((seconds, compiles > 0))
+        if compiles and step > 0 and not {step - 1, step} & set(interrupted):
+            recompiled.append(step)
+        observation.snapshots[step] = training.snapshot()
+    return interrupted, recompiled
+
+
 def _replay(
     training: _LazyTraining, interrupted: list[int], recompiled: list[int], observation: Observation
 ) -> None:
     subject = training.subject
     previous: Counter[Instruction] = Counter()
     for step in range(max(interrupted + recompiled) + 1):
-        changes = blame.changes(internals.activity, partial(training.iterate, step))
+        training.schedule(step)
+        changes = blame.changes(internals.activity, training.trace)
         for line, before, after in changes:
             observation.findings.append(_interruption(after - before, line or subject.location))
         if step in interrupted and not changes:
@@ -92,7 +105,7 @@ def _replay(
             observation.findings.append(Finding(Kind.GRAPH_BREAK, subject.location, message))
         current = internals.pending_instructions(training.outputs())
         if step in recompiled:
-            observation.findings.append(_recompile(subject, step, previous, current))
+            observation.recompiles.append(_recompile(subject, step, previous, current))
             observation.graphs[f"step-{step + 1}.stablehlo.mlir"] = _stablehlo(training)
         previous = current
         torch_xla.sync()
@@ -105,27 +118,25 @@ def _stablehlo(training: _LazyTraining) -> str:
 def _interruption(events: Counter[str], line: Location) -> Finding:
     """Name what a line did, when it should only have added to the graph."""
     fallbacks = sorted(e for e in events if e.startswith(FALLBACK_PREFIX) and e != _SCALAR_READ)
-    names = ", ".join(fallbacks)
-    if _DYNAMIC_SHAPE.search(names):
-        return Finding(Kind.DYNAMIC_SHAPE, line, f"The shape from {names} depends on values.")
+    message = f"XLA runs {', '.join(fallbacks)} on the CPU."
+    if DYNAMIC_SHAPES.search(message):
+        return data_dependence(line, Kind.DYNAMIC_SHAPE, message)
     if fallbacks:
-        return Finding(Kind.CPU_FALLBACK, line, f"XLA runs {names} on the CPU.")
+        return Finding(Kind.CPU_FALLBACK, line, message)
     if events[EXECUTION] and not events[READ] and not events[_SCALAR_READ]:
         return Finding(Kind.GRAPH_BREAK, line, "This runs the graph before the step is over.")
-    if _CONDITION.match(linecache.getline(line.file, line.line)):
-        return Finding(Kind.BRANCH, line, "Python waits for the device to branch on a tensor.")
-    return Finding(Kind.HOST_READ, line, "A tensor is read to the host.")
+    return data_dependence(line)
 
 
 def _recompile(
     subject: Subject, step: int, previous: Counter[Instruction], current: Counter[Instruction]
-) -> Finding:
+) -> Recompile:
     prefix = f"Step {step + 1} compiles again"
     for verb, (operation, location) in _differences(previous, current):
         if location and not blame.is_machinery(location.file):
-            message = f"{prefix}: this line {verb} `{operation}`."
-            return Finding(Kind.RECOMPILE, location, message + _hint(operation))
-    return Finding(Kind.RECOMPILE, subject.location, f"{prefix}: its inputs or outputs changed.")
+            message = f"{prefix}: `{location.source}` {verb} `{operation}`."
+            return Recompile(step, location, message + _hint(operation))
+    return Recompile(step, subject.location, f"{prefix}: its inputs or outputs changed.")
 
 
 def _differences(
