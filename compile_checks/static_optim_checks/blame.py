@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -13,27 +14,30 @@ from typing import Any, TypeVar
 
 import torch
 
+import static_optim
+import static_optim_backends
+
 from .findings import Location
 
 Reading = TypeVar("Reading")
 
 _VALIDATOR = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY = tuple(package.__path__[0] + os.sep for package in (static_optim, static_optim_backends))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.cache
 def is_machinery(file: str) -> bool:
-    """Whether a file belongs to Python, torch, a backend or the validator, not to an optimizer."""
+    """Whether a file is Python's, torch's, a backend's or ours, and no optimizer's own."""
     folders = file.split(os.sep)[:-1]
-    if "site-packages" in folders or "dist-packages" in folders:
-        if "torch_xla" in folders or "cerebras" in folders:
-            return "optim" not in folders
-    elif file.startswith(_STANDARD_LIBRARY):
-        return True
-    if file.startswith(_TORCH):
+    if file.startswith(_LIBRARY):
+        return folders[-1] != "algorithms"
+    installed = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
+    if file.startswith(_TORCH) or (installed and installed[1] in ("torch_xla", "cerebras")):
         return "optim" not in folders[-2:] or file.endswith(("optimizer.py", "lr_scheduler.py"))
-    return file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
+    is_standard = file.startswith(_STANDARD_LIBRARY) and not installed
+    return is_standard or file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
 
 
 def innermost(stack: Iterable[traceback.FrameSummary]) -> Location | None:

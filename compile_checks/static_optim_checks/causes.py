@@ -21,31 +21,42 @@ class Causes:
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._readers: dict[str, Location | None] = {}
 
     def explain(self, recompile: Recompile) -> Finding:
-        step, location, message, guard = recompile
-        words = re.findall(r"\w+", guard or location.source)
-        lazy = self._reference.lazy_steps
-        cause = next((self._counters[w] for w in reversed(words) if w in self._counters), None)
+        return Finding(
+            Kind.RECOMPILE, self._line(recompile) or recompile.location, recompile.message
+        )
+
+    def _line(self, recompile: Recompile) -> Location | None:
+        step, guard, lazy = recompile.step, recompile.guard, self._reference.lazy_steps
+        if recompile.is_pythons and len(suspects := set(self._writers.values())) == 1:
+            return suspects.pop()
+        words = _words(guard or recompile.location.source)
+        counter = next((self._counters[w] for w in reversed(words) if w in self._counters), None)
         if setting := _GROUP_SETTING.search(guard):
-            cause = cause or self._reader(setting[1], step)
-        elif "state" in words or not guard:
-            cause = lazy.get(step) or lazy.get(step - 1) or cause
-        return Finding(Kind.RECOMPILE, cause or location, message)
+            key = re.compile(f"['\"]{setting[1]}['\"]")
+            return counter or next((at for at in self._step_lines if key.search(at.source)), None)
+        if "state" in words or not guard:
+            return lazy.get(step) or lazy.get(step - 1) or counter
+        return counter
+
+    @cached_property
+    def _writers(self) -> dict[str, Location]:
+        return self._reference.writers(self._reference.numbers)
 
     @cached_property
     def _counters(self) -> dict[str, Location]:
-        """The line that changes each Python number, under the last word of the number's name."""
-        lines = self._reference.writers(self._reference.numbers)
-        return {re.findall(r"[^\W\d]\w*", as_written(n))[-1]: line for n, line in lines.items()}
+        """The Python numbers that the optimizer itself changes, under their names' last words."""
+        lines = self._writers.items()
+        return {_words(as_written(name))[-1]: at for name, at in lines if at in self._step_lines}
 
-    def _reader(self, setting: str, step: int) -> Location | None:
-        if setting not in self._readers:
-            lines = replay.optimizers_lines(self._reference.subject, step)
-            reads = (line for line in lines if re.search(f"['\"]{setting}['\"]", line.source))
-            self._readers[setting] = next(reads, None)
-        return self._readers[setting]
+    @cached_property
+    def _step_lines(self) -> list[Location]:
+        return replay.optimizers_lines(self._reference.subject, step=1)
+
+
+def _words(source: str) -> list[str]:
+    return re.findall(r"[^\W\d]\w*", source)
 
 
 def one_for_each(findings: Iterable[Finding]) -> list[Finding]:

@@ -105,12 +105,11 @@ class Reference:
             errors = self.errors(step, actual, self.tolerance)
             if weight := next((name for name in self.weights if name in errors), None):
                 # The first line to write anything that differs is the nearest to the cause.
-                lines = replay.writers(self.subject, step, errors)
+                lines = replay.writers(self.subject, step, {*errors, *self.numbers - set(actual)})
                 first, line = next(iter(lines.items()), (weight, self.subject.location))
                 message = f"After step {step + 1}, {weight} {self._in_words(errors[weight])}."
                 if first in self.numbers:
-                    ours, eagers = actual[first], self.snapshots[step][first]
-                    message += f" {as_written(first)} is {ours:g}, and in eager mode {eagers:g}."
+                    message += f" The first to differ is the Python number {as_written(first)}."
                 yield Finding(Kind.MISMATCH, line, message)
                 return
 

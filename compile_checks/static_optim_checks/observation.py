@@ -17,6 +17,8 @@ class Recompile(NamedTuple):
     message: str
     #: The condition that no longer holds, if the compiler names one.
     guard: str = ""
+    #: Whether nothing but a Python value that the step changes can be behind it.
+    is_pythons: bool = False
 
 
 @dataclass

@@ -5,6 +5,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import blame
+from . import blame, torch_internals
 from .findings import Finding, Kind, Location
 from .holdings import Snapshot, copied, named_values
 from .randomness import Generators
@@ -20,7 +21,7 @@ from .workload import OwnStep, Workload
 
 Device = torch.device | str
 #: Given "forward" or "step" and that part of training, returns what is to run in its place.
-Wrap = Callable[[str, Any], Any]
+Wrap = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
 def warm_up_and_decay(step: int) -> float:
@@ -94,7 +95,8 @@ class Training:
         self.step: Callable[..., Any] = wrap("step", self.optimizer.step)
         self.run: Callable[[Any], Any] = self._plain_step
         if subject.own_step is not None:
-            self.run = self._build_own_step(subject.own_step, wrap("forward", self.model))
+            torch_internals.wrap_calls(self.model, partial(wrap, "forward"))
+            self.run = self._build_own_step(subject.own_step)
         elif subject.has_own_workload or subject.takes_model:  # Hooks are part of the forward pass.
             self.loss = wrap("forward", self.loss)
 
@@ -125,11 +127,11 @@ class Training:
     def snapshot(self) -> Snapshot:
         return copied(self.values())
 
-    def _build_own_step(self, own_step: OwnStep, model: nn.Module) -> Callable[[Any], Any]:
+    def _build_own_step(self, own_step: OwnStep) -> Callable[[Any], Any]:
         if self.step != self.optimizer.step:  # A method, since a scheduler unwraps it as one.
             method = MethodType(lambda _, *args, **kw: self.step(*args, **kw), self.optimizer)
             self.optimizer.step = method  # type: ignore[method-assign]
-        step = own_step(model, self.optimizer)
+        step = own_step(self.model, self.optimizer)
         if not callable(step):
             raise TypeError(f"own_step must return a function of the batch, but gave {step!r}.")
         return step

@@ -6,7 +6,7 @@ from traceback import FrameSummary
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
@@ -128,6 +128,11 @@ def watch_data_dependence(report: Callable[[bool], None]) -> TorchDispatchMode:
 def unwatched() -> Any:
     """A context in which operators run at their usual speed again."""
     return _disable_current_modes()
+
+
+def wrap_calls(model: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap the model's forward pass and hooks in place, as `Module.compile` does."""
+    model._compiled_call_impl = wrap(lambda *args, **kwargs: model._call_impl(*args, **kwargs))
 
 
 def write_count(tensor: Tensor) -> int:

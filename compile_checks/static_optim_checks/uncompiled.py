@@ -1,20 +1,19 @@
 """Find reads in what torch.compile does not see: gradient hooks, and the user's own step."""
 
-import inspect
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from . import blame, torch_internals
 from .findings import Finding, Kind, data_dependence
 from .subject import Subject, Training
 
-# A scaler and a scheduler run between the graphs by design.
-_EXEMPT = ("grad_scaler.py", "lr_scheduler.py")
+# A scaler and a scheduler run between the graphs by design, and torch's own derivatives in one.
+_EXEMPT = ("grad_scaler.py", "lr_scheduler.py", os.path.join("autograd", "graph.py"))
 
 
 def faults(subject: Subject) -> list[Finding]:
@@ -31,27 +30,18 @@ class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.findings: list[Finding] = []
+        self._depth = len(traceback.extract_stack()) - 1  # The frames above are the caller's.
         self._compiled_parts = 0  # How many of them are running.
 
-    def leave_out(self, name: str, part: Any) -> Any:
-        def enter(*_: Any) -> None:
-            self._compiled_parts += 1
-
-        def leave(*_: Any) -> None:
-            self._compiled_parts -= 1
-
+    def leave_out(self, name: str, part: Callable[..., Any]) -> Callable[..., Any]:
         def unwatched(*args: Any, **kwargs: Any) -> Any:
-            enter()
+            self._compiled_parts += 1
             with torch_internals.unwatched():
                 result = part(*args, **kwargs)
-            leave()
+            self._compiled_parts -= 1
             return result
 
-        if not isinstance(part, nn.Module):
-            return unwatched
-        part.register_forward_pre_hook(enter, prepend=True)
-        part.register_forward_hook(leave)
-        return part
+        return unwatched
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -61,11 +51,11 @@ class _Watch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def report(self, is_shape: bool) -> None:
-        if self._compiled_parts or not (line := blame.caller()):
-            return
-        files = [frame.filename for frame in inspect.stack(context=0)]
-        # torch's own derivatives belong to the compiled backward graph.
-        autograd = os.path.dirname(torch.autograd.__file__)
-        is_derivative = any(file.startswith(autograd) for file in files[: files.index(line.file)])
-        if not is_derivative and not any(file.endswith(_EXEMPT) for file in files):
-            self.findings.append(data_dependence(line, Kind.DYNAMIC_SHAPE if is_shape else None))
+        stack = [] if self._compiled_parts else traceback.extract_stack()[self._depth :]
+        for frame in reversed(stack):
+            if frame.filename.endswith(_EXEMPT):
+                return
+            if line := blame.innermost([frame]):
+                kind = Kind.DYNAMIC_SHAPE if is_shape else None
+                self.findings.append(data_dependence(line, kind))
+                return

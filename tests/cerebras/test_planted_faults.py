@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import cerebras.pytorch as cstorch
 import pytest
@@ -16,7 +17,7 @@ from static_optim_checks.subject import Subject
 from static_optim_checks.workload import small_network
 from tests.cerebras.support import batches, in_own_process
 from tests.checks import planted
-from tests.checks.planted import Static, found_lines, planted_line
+from tests.checks.planted import Static, found_lines, planted_lines
 
 
 class NotLowered(Static):
@@ -40,20 +41,19 @@ class CounterOutsideState(Static):
         self.count.add_(1)  # not-lowered
         return grad / self.count
 
+    def state_dict(self):
+        """A checkpoint keeps it, but Cerebras does not look inside other objects."""
+        return super().state_dict() | {"count": SimpleNamespace(tensor=self.count)}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.count = saved["count"].tensor
+
 
 class ReplacedAttribute(CounterOutsideState):
     def direction(self, grad, state):
         self.count = self.count + 1  # not-lowered
         return grad / self.count
-
-
-class StateLeftOut(Static):
-    def update(self, param, state, lr):
-        state["velocity"].add_(param.grad)  # not-lowered
-        param.sub_(lr * state["velocity"])
-
-    def state_dict(self):
-        return super().state_dict() | {"state": {}}
 
 
 class HalfProduct(Static):
@@ -75,17 +75,11 @@ class HalfProductInHook(Static):
         return grad / self.clock.scale
 
 
-class PythonCounter(Static):
-    def direction(self, grad, state):
-        self.clock.calls += 1
-        return grad / self.clock.calls  # recompile
-
-
 class PythonPeriod(Static):
     def direction(self, grad, state):
-        self.clock.calls += 1
+        self.clock.calls += 1  # resume
         if self.clock.calls > 8:  # from the third step
-            return grad.sign()  # recompile
+            return grad.sign()
         return grad
 
 
@@ -107,11 +101,9 @@ FAULTS = [
     NotTraced,
     CounterOutsideState,
     ReplacedAttribute,
-    StateLeftOut,
     HalfProduct,
     HalfProductInHook,
-    PythonCounter,
-    PythonPeriod,
+    planted.CounterInState,
     BackendDependent,
     UsersRule,
     planted.Branch,
@@ -127,26 +119,55 @@ def check_briefly(factory, **options):
 
 @pytest.mark.parametrize("optimizer_class", FAULTS, ids=lambda cls: cls.__name__)
 def test_fault_is_found_on_its_line(optimizer_class):
-    kind, _, line = planted_line(optimizer_class)
-    file = sys.modules[optimizer_class.__module__].__file__
-    assert found_lines(check_briefly(optimizer_class)) == [(kind, file, line)]
+    assert found_lines(check_briefly(optimizer_class)) == planted_lines(optimizer_class)
 
 
-class LogsANorm(Static):
-    def __init__(self, params):
-        super().__init__(params)
-        device = self.param_groups[0]["params"][0].device
-        self.norm, self.gain = torch.zeros(()).to(device), torch.ones(1).to(device)
+@pytest.mark.parametrize(
+    ("optimizer_class", "symptom"),
+    [
+        (planted.HiddenMomentum, "is not an output"),
+        (planted.StateLeftOut, "is not an output"),
+        (PythonPeriod, "Cerebras repeats step 1"),
+    ],
+)
+def test_what_cerebras_shows_joins_the_cause_that_eager_mode_finds(optimizer_class, symptom):
+    report = check_briefly(optimizer_class)
+    assert found_lines(report) == planted_lines(optimizer_class)
+    assert symptom in report.findings[0].message.partition("On cerebras:")[2]
 
-    def direction(self, grad, state):
-        self.norm.copy_(grad.norm())
-        return grad * self.gain
+
+def test_a_given_model_is_checked_and_a_product_in_its_loss_may_be_cast():
+    report = check_briefly(Static, workload=planted.workload_of(planted.FaultyModel))
+    assert found_lines(report) == planted_lines(planted.FaultyModel)[:1]
+    workload = planted.workload_of(torch.nn.Linear)
+    workload = workload._replace(loss=lambda model, x: (model(x).float() @ x.T).float().sum())
+    report = check_briefly(Static, workload=workload)
+    assert report.ok, str(report)
+
+
+def test_a_caller_who_has_silenced_logging_gets_no_false_pass(caplog):
+    caplog.set_level(100, "cerebras")
+    assert found_lines(check_briefly(NotTraced)) == planted_lines(NotTraced)
+
+
+def test_the_users_own_step_is_lowered_and_torchs_scheduler_has_no_effect_in_it():
+    report = check_briefly(static_optim.SGD, own_step=planted.accumulating)
+    assert report.ok, str(report)
+    assert report.costs["cerebras"].operations > 20
+    (finding,) = check_briefly(static_optim.SGD, own_step=planted.scheduled).findings
+    assert (finding.kind, finding.location.source) == (Kind.RECOMPILE, "scheduler.step()")
 
 
 @pytest.mark.parametrize(
     "factory",
-    [Static, LogsANorm, StaticLamb, cstorch.optim.AdamW, lambda p: static_optim.Lamb(p, lr=0.1)],
-    ids=["torch", "attributes only written or read", "Static class", "Cerebras's own", "function"],
+    [
+        planted.LogsANorm,
+        planted.NeedsTrain,
+        planted.with_rate_on_device,
+        StaticLamb,
+        cstorch.optim.AdamW,
+        lambda params: static_optim.Lamb(params, lr=0.1),
+    ],
 )
 def test_sound_optimizer_passes(factory, cpu_backend):
     report = check_briefly(factory)
@@ -187,7 +208,7 @@ def test_a_crash_is_reported():
 def test_a_process_that_cannot_fork_starts_another():
     internals.lowering_backend("artifacts")
     report = check_briefly(lambda params: NotLowered(params))
-    assert found_lines(report) == [("not-lowered", __file__, planted_line(NotLowered)[2])]
+    assert found_lines(report) == planted_lines(NotLowered)
 
 
 @in_own_process

@@ -1,12 +1,17 @@
 """What `check` accepts, what it refuses, and what it leaves alone."""
 
 import copy
+import doctest
+import logging
+import random
+import warnings
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
+import static_optim_checks
 from static_optim_checks import (
     Kind,
     MissingBackendError,
@@ -42,6 +47,28 @@ def test_the_users_model_is_trained_as_a_copy():
     assert torch.equal(torch.get_rng_state(), generator_state)
 
 
+def test_logs_and_warnings_are_kept_quiet_and_the_callers_settings_come_back(caplog, recwarn):
+    def noisy(params):
+        warnings.warn(f"{random.random()}", stacklevel=1)
+        logging.getLogger("noisy").error("during")
+        return planted.Crash(params)
+
+    generator_state = random.getstate()
+    assert not check(noisy).ok
+    logging.getLogger("noisy").error("after")
+    warnings.warn("after", stacklevel=1)
+    assert caplog.messages == [str(warning.message) for warning in recwarn] == ["after"]
+    assert random.getstate() == generator_state
+
+
+def test_the_examples_in_docstrings_run():
+    runner = doctest.DocTestRunner()
+    for name in set(static_optim_checks.__all__) - {"exported_optimizers"}:
+        (example, *_) = doctest.DocTestFinder().find(getattr(static_optim_checks, name))
+        failed, attempted = runner.run(example)
+        assert attempted and not failed, name
+
+
 def test_a_random_model_is_checked_but_not_compared():
     report = check(planted.Static, workload=classifier(nn.Dropout()), steps=3)
     assert report.ok
@@ -54,7 +81,8 @@ def test_an_optimizer_for_matrices_gets_matrices():
             raise ValueError("matrices only")
         return planted.Static(params)
 
-    assert check(for_matrices, steps=3).ok
+    report = check(for_matrices, steps=3)
+    assert report.ok and "Only matrices were trained" in str(report)
     with pytest.raises(ValueError, match=r"Cannot build for_matrices.*matrices only"):
         check(for_matrices, workload=classifier())
 

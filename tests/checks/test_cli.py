@@ -20,37 +20,48 @@ def build(params, betas, label, flag):
 
 def workload():
     return torch.nn.Linear(3, 2), torch.ones(4, 3), lambda model, batch: model(batch).sum()
+
+def own_step(model, optimizer):
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch).cos().sum().backward()
+        optimizer.step()
+    return step
 """
 
 
-def test_a_users_optimizer_and_model_pass_and_the_graph_is_saved(tmp_path, monkeypatch, capsys):
+def test_a_users_optimizer_model_and_step_pass_and_graphs_are_saved(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "users_file.py").write_text(USER_FILE)
     arguments = "--arg betas=0.9,2e-4 --arg label=plain --arg flag=false"
     command = f"check users_file.py:build {arguments} --model users_file:workload --save-graphs out"
-    assert main(command.split()) == 0
-    assert capsys.readouterr().out.splitlines() == [
+    assert main([*command.split(), "--own-step", "users_file:own_step"]) == 0
+    output = capsys.readouterr().out
+    assert "Of your own step" in output and "ms of the host's time" in output
+    assert output.splitlines()[:3] == [
         "| Optimizer        | compile |",
         "| ---------------- | ------- |",
         "| users_file.build | pass    |",
     ]
     assert ".sub_(" in (tmp_path / "out/users_file.build/step-1.fx.py").read_text()
+    assert "linear" in (tmp_path / "out/users_file.build/forward-1.fx.py").read_text()
 
 
 def test_a_finding_fails_the_process_and_comes_as_json(request):
     targets = ["tests.checks.planted:Static", "tests.checks.planted:HostRead"]
     command = [sys.executable, "-m", "static_optim_checks", "check", *targets, "--json"]
     process = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert process.returncode == 1, process.stderr
+    assert (process.returncode, process.stderr) == (1, "")
     passed, failed = json.loads(process.stdout)
     assert (passed["ok"], failed["ok"]) == (True, False)
     (finding,) = failed["findings"]
-    assert planted.planted_line(planted.HostRead) == tuple(
-        finding[key] for key in ("kind", "file", "line")
-    )
+    found = tuple(finding[key] for key in ("kind", "file", "line"))
+    assert [found] == planted.planted_lines(planted.HostRead)
     assert finding["backend"] == "compile"
     assert finding["fix"]
+    assert passed["costs"]["compile"]["operations"] > 0
+    assert "No model of yours was checked" in passed["notes"][0]
 
 
 def test_all_means_every_export_on_every_installed_backend(capsys):

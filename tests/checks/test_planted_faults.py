@@ -5,14 +5,13 @@ import torch
 
 from static_optim_checks import Kind, check
 from tests.checks import planted
-from tests.checks.planted import found_lines, planted_line
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*builtin")
+from tests.checks.planted import found_lines, planted_lines
 
 
-def test_a_static_optimizer_passes():
-    report = check(planted.Static)
-    assert report.ok
+@pytest.mark.parametrize("sound", [planted.LogsANorm, planted.NeedsTrain])
+def test_a_static_optimizer_passes(sound):
+    report = check(sound)
+    assert report.ok, str(report)
     assert report.compiles == {"compile": 1}
 
 
@@ -27,28 +26,33 @@ def test_a_static_optimizer_passes():
         planted.GraphBreak,
         planted.BackendDependent,
         planted.Crash,
+        planted.CounterInState,
+        planted.CounterInAttribute,
+        planted.HiddenMomentum,
     ],
 )
 def test_a_fault_is_the_only_finding(faulty):
     report = check(faulty, steps=3)
-    assert found_lines(report) == [planted_line(faulty)]
+    assert found_lines(report) == planted_lines(faulty)
     assert not report.ok
     assert report.findings[0].fix
 
 
 def test_lazy_state_is_found_with_the_recompile_that_it_causes():
     report = check(planted.LazyState, steps=3)
-    assert found_lines(report)[0] == planted_line(planted.LazyState)
-    assert [finding.kind for finding in report.findings] == [Kind.LAZY_STATE, Kind.RECOMPILE]
-    assert "'total'" in report.findings[0].message
+    assert found_lines(report) == planted_lines(planted.LazyState)
+    assert (
+        "creates state['total'].\nOn compile: Step 2 compiles again" in report.findings[0].message
+    )
 
 
 def test_recompiling_up_to_dynamos_limit_is_one_finding_with_its_cause():
     report = check(planted.PythonCounter)
-    assert found_lines(report) == [planted_line(planted.PythonCounter)]
+    assert found_lines(report) == planted_lines(planted.PythonCounter)
     assert report.compiles["compile"] > 1
     (finding,) = report.findings
     assert "clock.calls == 0" in finding.message
+    assert "Dynamo's limit" in str(report)
 
 
 def test_one_fault_does_not_hide_the_next():
@@ -103,6 +107,31 @@ def test_a_fault_in_a_forward_hook_is_found():
     assert finding.location.line == hooked.__code__.co_firstlineno + 2
 
 
+def test_a_given_models_forward_pass_is_checked():
+    report = check(planted.Static, workload=planted.workload_of(planted.FaultyModel), steps=3)
+    assert sorted(found_lines(report)) == sorted(planted_lines(planted.FaultyModel))
+
+
+def test_a_given_models_backward_pass_is_checked():
+    class Rescale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            return inputs.clone()
+
+        @staticmethod
+        def backward(context, grad):
+            return grad / grad.norm().item()  # host-read
+
+    def hooked(params):
+        params[0].register_hook(lambda grad: grad / grad[grad != 0].norm())  # dynamic-shape
+        return planted.Static(params)
+
+    workload = planted.workload_of(torch.nn.Linear)
+    workload = workload._replace(loss=lambda model, x: Rescale.apply(model(x)).square().mean())
+    report = check(hooked, workload=workload, steps=3)
+    assert found_lines(report) == planted_lines(Rescale) + planted_lines(hooked)
+
+
 def test_a_step_that_dynamo_never_compiles_does_not_pass(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     assert [finding.kind for finding in check(planted.Static).findings] == [Kind.GRAPH_BREAK]
@@ -111,5 +140,6 @@ def test_a_step_that_dynamo_never_compiles_does_not_pass(monkeypatch):
 def test_torch_sgd_is_not_static():
     report = check(torch.optim.SGD, arguments={"momentum": 0.9}, steps=3)
     assert {f.kind for f in report.findings} == {Kind.LAZY_STATE, Kind.GRAPH_BREAK, Kind.RECOMPILE}
-    assert all("optim" in finding.location.file for finding in report.findings)
-    assert any("['lr'] == 0.0" in finding.message for finding in report.findings)
+    assert all(finding.location.file.endswith("sgd.py") for finding in report.findings)
+    (recompile,) = [finding for finding in report.findings if finding.kind == Kind.RECOMPILE]
+    assert "['lr'] == 0.0" in recompile.message and '["lr"]' in recompile.location.source

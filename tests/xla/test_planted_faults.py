@@ -1,12 +1,15 @@
 """The xla backend of the validator catches a fault of each kind, on the right line."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch_xla
 
+import static_optim
 from static_optim_checks import Kind, check
 from tests.checks import planted
-from tests.checks.planted import found_lines, planted_line
+from tests.checks.planted import found_lines, planted_lines
 
 
 def test_a_static_optimizer_passes_and_its_graph_is_saved(tmp_path):
@@ -15,6 +18,42 @@ def test_a_static_optimizer_passes_and_its_graph_is_saved(tmp_path):
     assert report.compiles == {"xla": 1}
     (graph,) = tmp_path.glob("*/step-1.stablehlo.mlir")
     assert "stablehlo.tanh" in graph.read_text()
+    cost = report.costs["xla"]
+    assert cost.operations > 20 and cost.compile_seconds > cost.step_seconds > 0
+
+
+class AllocatesOnTheDevice(planted.Static):
+    def __init__(self, params):
+        super().__init__(params)
+        for param in params:
+            self.state[param]["velocity"] = torch.zeros_like(param)
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        AllocatesOnTheDevice,
+        planted.with_rate_on_device,
+        lambda params: planted.with_rate_on_device(params, shape=()),
+        partial(static_optim.SGD, lr=torch.tensor([0.1])),
+    ],
+)
+def test_what_the_validator_and_the_constructor_do_is_no_finding(sound):
+    report = check(sound, backends="xla", steps=3)
+    assert report.ok, str(report)
+    assert report.compiles == {"xla": 1}
+
+
+def test_the_users_own_step_is_checked_whole():
+    assert check(static_optim.SGD, backends="xla", own_step=planted.scheduled, steps=3).ok
+    report = check(planted.Static, backends="xla", own_step=planted.logging_the_loss, steps=3)
+    assert found_lines(report) == planted_lines(planted.logging_the_loss)
+
+
+def test_a_given_model_is_checked():
+    workload = planted.workload_of(planted.FaultyModel)
+    report = check(planted.Static, backends="xla", workload=workload, steps=3)
+    assert found_lines(report) == planted_lines(planted.FaultyModel)
 
 
 @pytest.mark.parametrize(
@@ -23,20 +62,25 @@ def test_a_static_optimizer_passes_and_its_graph_is_saved(tmp_path):
         planted.Branch,
         planted.HostRead,
         planted.ListRead,
+        planted.DynamicShape,
         planted.Fallback,
         planted.WarmUp,
         planted.BackendDependent,
     ],
 )
 def test_a_fault_is_the_only_finding(faulty):
-    assert found_lines(check(faulty, backends="xla", steps=3)) == [planted_line(faulty)]
+    assert found_lines(check(faulty, backends="xla", steps=3)) == planted_lines(faulty)
 
 
-@pytest.mark.parametrize("faulty", [planted.LazyState, planted.DynamicShape])
-def test_a_fault_comes_before_the_recompile_that_it_causes(faulty):
-    report = check(faulty, backends="xla", steps=3)
-    assert found_lines(report)[0] == planted_line(faulty)
-    assert [finding.kind for finding in report.findings[1:]] == [Kind.RECOMPILE]
+def test_lazy_state_takes_in_its_own_recompile_and_hides_no_other():
+    class Both(planted.LazyState):
+        def update(self, param, state, lr):
+            rate = float(self.param_groups[0]["lr"])
+            param.sub_(rate * self.direction(param.grad, state))  # recompile
+
+    report = check(Both, backends="xla", steps=9)
+    assert found_lines(report) == planted_lines(planted.LazyState) + planted_lines(Both)
+    assert "On xla: Step 2 compiles again" in report.findings[0].message
 
 
 def test_graphs_cached_by_an_earlier_check_hide_no_recompile():
@@ -71,4 +115,4 @@ def test_a_read_in_a_backward_hook_is_found():
 
 def test_torch_asgd_is_not_static():
     kinds = {finding.kind for finding in check(torch.optim.ASGD, backends="xla", steps=3).findings}
-    assert kinds == {Kind.LAZY_STATE, Kind.HOST_READ, Kind.BRANCH, Kind.RECOMPILE}
+    assert kinds == {Kind.LAZY_STATE, Kind.HOST_READ, Kind.BRANCH}

@@ -14,6 +14,18 @@ from ..holdings import named_values
 from ..subject import Device, Training, needs_closure
 
 
+class _Holder(nn.Module):
+    """Calling this tells Cerebras which model a step trains. The step then gets the model itself,
+    whose attributes `cstorch.compile` would hide."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self) -> None:
+        pass
+
+
 class CerebrasTraining(Training):
     """Training on whichever of Cerebras's backends this process has."""
 
@@ -24,7 +36,7 @@ class CerebrasTraining(Training):
             return object.__new__(for_cerebras(cls))  # type: ignore[arg-type]
 
         model = self.subject.new_model()
-        cstorch.compile(model, cstorch.backend())
+        self.announce_model = cstorch.compile(_Holder(model), cstorch.backend())
         # Through __new__, since the factory may be a function that names the class itself.
         with (
             mock.patch.object(static_optim.Optimizer, "__new__", as_static),

@@ -4,6 +4,7 @@ A process can have only one Cerebras backend. The CSX backend also patches torch
 step that fails to lower spoils every later one.
 """
 
+import logging
 import multiprocessing
 import os
 import pickle
@@ -67,6 +68,7 @@ def _serve(function: Callable[[], object], folder: Path) -> None:
         os.dup2(output.fileno(), 2)
         sys.stdout = sys.stderr = output
         torch.set_num_threads(1)  # the parent's thread pool is not in a forked process
+        _reset_logging()
         internals.forget_backend()
         try:
             (folder / "result").write_bytes(pickle.dumps(function()))
@@ -74,3 +76,12 @@ def _serve(function: Callable[[], object], folder: Path) -> None:
             traceback.print_exc()
         output.flush()
         os._exit(0 if (folder / "result").exists() else 1)
+
+
+def _reset_logging() -> None:
+    """The tracer refuses an operation by logging it, so a silenced one would accept anything."""
+    logging.disable(logging.NOTSET)
+    logging.root.setLevel(logging.WARNING)
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("cerebras"):
+            logging.getLogger(name).setLevel(logging.NOTSET)

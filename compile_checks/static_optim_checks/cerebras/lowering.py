@@ -3,7 +3,7 @@
 import itertools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
@@ -47,11 +47,10 @@ class _Lowering:
     def __init__(self, subject: Subject, observation: Observation) -> None:
         self.subject, self.observation = subject, observation
         self.backend = internals.lowering_backend(_ARTIFACTS)
-        self.training = CerebrasTraining(subject)
+        self.training = CerebrasTraining(subject, wrap=_marked)
         optimizer, self.scheduler = self.training.optimizer, None
-        if subject.own_step is None and len(scheduled_groups(optimizer)) == len(
-            optimizer.param_groups
-        ):
+        has_rates = len(scheduled_groups(optimizer)) == len(optimizer.param_groups)
+        if has_rates and subject.own_step is None:
             # This graph never runs, so any rates will do, and a tensor's could not be read.
             self.scheduler = cstorch.optim.lr_scheduler.LinearLR(optimizer, 0.0, 0.1, subject.steps)
         self.recordings: list[Recording] = []
@@ -78,7 +77,7 @@ class _Lowering:
             written = tensor in self.recordings[0].writers
             if matters and written and carried.get(id(tensor)) not in outputs:
                 yield self._lost_update(name, tensor)
-        yield from _half_products(_traced_graph())
+        yield from _half_products(self.subject, _traced_graph())
 
         # Trace the later steps too, and leave the loop before they are lowered.
         for batch in cstorch.utils.data.DataExecutor(loader, num_steps=1):
@@ -91,6 +90,8 @@ class _Lowering:
             break
 
     def _step(self, batch: Any) -> Any:
+        if not self.recordings:
+            self.training.announce_model()
         self.recordings.append(Recording())
         with self.recordings[-1]:
             return self.training.run(batch)
@@ -124,12 +125,12 @@ class _Lowering:
         for first, later in itertools.zip_longest(firsts, laters, fillvalue=Call("nothing", None)):
             if first.text != later.text:
                 odd_one = first if len(firsts) > len(laters) else later
-                return Recompile(
-                    number - 1,
-                    odd_one.location or self.subject.location,
-                    f"Step {number} calls {later.text} where step 1 calls {first.text}, and "
-                    "Cerebras repeats step 1.",
+                line = odd_one.location or self.subject.location
+                message = (
+                    f"At `{line.source}`, step {number} calls {later.text} where step 1 calls "
+                    f"{first.text}, and Cerebras repeats step 1."
                 )
+                return Recompile(number - 1, line, message, is_pythons=True)
         return None
 
 
@@ -138,22 +139,31 @@ def _traced_graph() -> str:
     return saved.read_text() if saved else ""
 
 
-def _half_products(traced: str) -> Iterator[Finding]:
-    stacks = cirh.stacks_through(internals.HALF_CAST, traced)
-    lines = [blame.innermost(stack) for stack in stacks if not _is_forward_pass(stack)]
-    for line in dict.fromkeys(filter(None, lines)):
+def _half_products(subject: Subject, traced: str) -> Iterator[Finding]:
+    for stack in filter(_is_optimizers, cirh.stacks_through(internals.HALF_CAST, traced)):
         yield Finding(
             Kind.MISMATCH,
-            line,
+            blame.innermost(stack) or subject.location,
             "Cerebras casts the float32 operands of this product to half precision.",
             "Use torch.ops.aten.matmul, which keeps float32, or cast the operands yourself.",
         )
 
 
-def _is_forward_pass(stack: list[FrameSummary]) -> bool:
-    """Whether the innermost module was running its `forward`, not a hook."""
+def _marked(name: str, part: Callable[..., Any]) -> Callable[..., Any]:
+    """Give the optimizer's step a frame that shows in the graph's stacks."""
+
+    def _in_step(*args: Any, **kwargs: Any) -> Any:
+        return part(*args, **kwargs)
+
+    return _in_step if name == "step" else part
+
+
+def _is_optimizers(stack: list[FrameSummary]) -> bool:
+    """Whether this is the optimizer's step or a hook, and not the model's or the loss's work."""
     callees = [inner for outer, inner in itertools.pairwise(stack) if outer.name == "_call_impl"]
-    return bool(callees) and callees[-1].name == "forward"
+    if callees:
+        return callees[-1].name != "forward"
+    return any(frame.name == "_in_step" for frame in stack)
 
 
 def _refusal(subject: Subject, error: Exception) -> Finding:

@@ -99,7 +99,11 @@ def _replay(
         training.schedule(step)
         changes = blame.changes(internals.activity, training.trace)
         for line, before, after in changes:
-            observation.findings.append(_interruption(after - before, line or subject.location))
+            finding = _interruption(after - before, line or subject.location)
+            # The derivative of a mask, for one, only repeats the fault of the forward pass.
+            in_backward = line is None or "backward(" in line.source
+            if not (in_backward and any(f.kind is finding.kind for f in observation.findings)):
+                observation.findings.append(finding)
         if step in interrupted and not changes:
             message = f"Step {step + 1} left the device, though not when it was replayed."
             observation.findings.append(Finding(Kind.GRAPH_BREAK, subject.location, message))
