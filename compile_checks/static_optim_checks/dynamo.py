@@ -19,10 +19,11 @@ from .torch_internals import Break, Compiler
 # Dynamo's wording for each kind of break, from torch 2.4 on.
 _BREAKS = [
     (Kind.BRANCH, r"generic_jump|Data-dependent (branch|jump|assert)|Dynamic control flow"),
-    (Kind.BRANCH, r"Could not guard on data-dependent"),
     (Kind.DYNAMIC_SHAPE, r"[Dd]ynamic shape operator"),
     (Kind.HOST_READ, r"Tensor\.(item|tolist|numpy)|[Dd]ata.dependent operator"),
+    (Kind.HOST_READ, r"Could not guard on data-dependent"),
 ]
+_OTHER_SHAPE = re.compile(r"tensor '.*' (size|rank|stride) mismatch")
 
 
 def probe(subject: Subject, backend: str = "aot_eager") -> Observation:
@@ -33,7 +34,7 @@ def probe(subject: Subject, backend: str = "aot_eager") -> Observation:
             compiler = Compiler(backend, fullgraph=False)
             observation, _ = _observe(subject, compiler)
             observation.findings[:0] = _explain_breaks(subject, [refusal, *compiler.breaks()])
-            observation.notes.append("Past a graph break, some recompiles cannot be seen.")
+            observation.notes.append("A graph break may hide other faults. Fix it and check again.")
     observation.findings += uncompiled.faults(subject)
     if subject.own_step is not None:
         observation.notes.append(
@@ -71,7 +72,7 @@ def _observe(subject: Subject, compiler: Compiler) -> tuple[Observation, Break |
 def _train(subject: Subject, compiler: Compiler, observation: Observation) -> None:
     training = Training(subject, wrap=compiler.compile)
     # Past a break, Dynamo compiles inner functions apart, and again for each parameter. Those show
-    # in the first step, and their recompiles go away with the break.
+    # in the first step or by a shape, and their recompiles go away with the break.
     fragments: set[str] = set()
     conditions: set[str] = set()  # An old graph's guard fails again at each later recompile.
     for step in range(subject.steps):
@@ -83,7 +84,7 @@ def _train(subject: Subject, compiler: Compiler, observation: Observation) -> No
         if step == 0 or not (observation.recompiles or compiler.failed_guards):
             observation.operations = sum(map(_operations, compiler.all_graphs()))
         for function, condition, stack in compiler.failed_guards:
-            if step == 0 and not compiler.fullgraph:
+            if not compiler.fullgraph and (step == 0 or _OTHER_SHAPE.search(condition)):
                 fragments.add(function)
             if function not in fragments and condition not in conditions:
                 conditions.add(condition)
@@ -134,14 +135,18 @@ def _explain_breaks(subject: Subject, breaks: list[Break]) -> Iterator[Finding]:
         if location in explained:
             continue
         explained |= {location, *(blame.innermost([frame]) for frame in stack)}
-        explanation = re.search(r"Explanation: (.+)", reason)
-        summary = (explanation[1] if explanation else reason.strip().partition("\n")[0]).strip(". ")
-        in_torch = bool(stack) and blame.is_machinery(stack[-1].filename)
-        message = f"Dynamo stops {f'in {_in_torch(stack[-1])}' if in_torch else 'here'}: {summary}."
         if kind := next((kind for kind, words in _BREAKS if re.search(words, reason)), None):
             yield data_dependence(location, None if kind is Kind.HOST_READ else kind)
         else:
-            yield Finding(Kind.GRAPH_BREAK, location, message)
+            yield Finding(Kind.GRAPH_BREAK, location, _in_words(reason, stack))
+
+
+def _in_words(reason: str, stack: list[traceback.FrameSummary]) -> str:
+    explanation = re.search(r"Explanation: (.+)", reason)
+    summary = explanation[1] if explanation else reason.strip().partition("\n")[0]
+    is_deeper = stack and blame.is_machinery(stack[-1].filename)
+    where = f"in {_in_torch(stack[-1])}" if is_deeper else "here"
+    return f"Dynamo stops {where}: {summary.rstrip('. ')}."
 
 
 def _in_torch(frame: traceback.FrameSummary) -> str:

@@ -101,15 +101,20 @@ class Reference:
 
     def compare(self, snapshots: dict[int, Snapshot]) -> Iterator[Finding]:
         """Report the first step after which a backend's weights are not eager's."""
+        strays: list[tuple[int, set[str]]] = []  # Python numbers that differ, and after which step.
         for step, actual in sorted(snapshots.items()):
             errors = self.errors(step, actual, self.tolerance)
+            if numbers := {n for n in self.numbers if n in errors or n not in actual}:
+                strays.append((step, numbers))
             if weight := next((name for name in self.weights if name in errors), None):
-                # The first line to write anything that differs is the nearest to the cause.
-                lines = replay.writers(self.subject, step, {*errors, *self.numbers - set(actual)})
-                first, line = next(iter(lines.items()), (weight, self.subject.location))
                 message = f"After step {step + 1}, {weight} {self._in_words(errors[weight])}."
+                # The first line to write anything that differs is the nearest to the cause.
+                for when, names in [*strays[:1], (step, set(errors))]:
+                    if lines := replay.writers(self.subject, when, names):
+                        break
+                first, line = next(iter(lines.items()), (weight, self.subject.location))
                 if first in self.numbers:
-                    message += f" The first to differ is the Python number {as_written(first)}."
+                    message += f" The Python number {as_written(first)} is the first to differ."
                 yield Finding(Kind.MISMATCH, line, message)
                 return
 

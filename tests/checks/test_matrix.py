@@ -1,5 +1,7 @@
 """Every exported optimizer is static under torch.compile."""
 
+import inspect
+
 import pytest
 
 from static_optim_checks import assert_static, exported_optimizers
@@ -13,4 +15,6 @@ def test_the_exports_are_found():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_is_static(name):
-    assert_static(OPTIMIZERS[name])
+    # More sweeps repeat the same operators, at length. The matrix on XLA keeps the default.
+    has_sweeps = "sweeps" in inspect.signature(OPTIMIZERS[name]).parameters
+    assert_static(OPTIMIZERS[name], arguments={"sweeps": 1} if has_sweeps else {})
