@@ -19,7 +19,16 @@ from static_optim_checks.workload import small_network
 
 OPTIMIZERS = {
     "timm.optim": ["AdaBelief", "Adan", "Adopt", "Lamb", "Lars", "Lion", "MADGRAD", "Mars"],
-    "pytorch_optimizer": ["AdEMAMix", "AdamP", "Lion", "Ranger", "Ranger21", "SM3", "SOAP"],
+    "pytorch_optimizer": [
+        "AdaFactor",
+        "AdEMAMix",
+        "AdamP",
+        "Lion",
+        "Ranger",
+        "Ranger21",
+        "SM3",
+        "SOAP",
+    ],
     "transformers.optimization": ["Adafactor"],
     "schedulefree": ["AdamWScheduleFree", "SGDScheduleFree"],
     "prodigyopt": ["Prodigy"],
@@ -42,14 +51,14 @@ SYMPTOMS = {
 }
 
 
-def language_model(family: str, **options: int) -> Workload:
+def language_model(family: str, **options: Any) -> Workload:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=1)
     heads = dict(num_attention_heads=2, num_key_value_heads=2)
-    config = AutoConfig.for_model(family, use_cache=False, **sizes, **heads, **options)
-    model, tokens = AutoModelForCausalLM.from_config(config), torch.randint(64, (2, 8))
+    config = AutoConfig.for_model(family, use_cache=False, **sizes, **heads)
+    model, tokens = AutoModelForCausalLM.from_config(config, **options), torch.randint(64, (2, 8))
     return Workload(model, [tokens], lambda model, batch: model(batch[0], labels=batch[0]).loss)
 
 
@@ -78,7 +87,12 @@ def main() -> int:
             cases[f"{module.partition('.')[0]} {name}"] = factory, small_network()
     ours = cases["static_optim AdamW"][0]
     cases["static_optim AdamW on Llama"] = ours, language_model("llama")
-    cases["static_optim AdamW on Mixtral"] = ours, language_model("mixtral", num_local_experts=4)
+    cases["static_optim AdamW on Mixtral"] = (
+        ours,
+        language_model("mixtral", experts_implementation="eager"),
+    )
+    if args.backend == "xla":  # torch_xla 2.9 aborts the process at its first change of basis.
+        del cases["pytorch_optimizer SOAP"]
 
     disagreements = 0
     for name, (factory, workload) in cases.items():
@@ -88,7 +102,9 @@ def main() -> int:
             kinds = ", ".join(dict.fromkeys(f.kind.value for f in report.findings)) or "pass"
             verdict = "confirmed" if agree(report, seen) else f"BUT THE LOOP SEES {sorted(seen)}"
             disagreements += not agree(report, seen)
-            print(*[report] * args.verbose, f"| {name} | {kinds} | {verdict} |", sep="\n", flush=True)
+            print(
+                *[report] * args.verbose, f"| {name} | {kinds} | {verdict} |", sep="\n", flush=True
+            )
     return int(disagreements > 0)
 
 

@@ -35,7 +35,7 @@ def is_machinery(file: str) -> bool:
         return folders[-1] != "algorithms"
     installed = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
     if file.startswith(_TORCH) or (installed and installed[1] in ("torch_xla", "cerebras")):
-        return "optim" not in folders[-2:] or file.endswith(("optimizer.py", "lr_scheduler.py"))
+        return "optim" not in folders[-2:] or file.endswith(("optimizer.py", "scheduler.py"))
     is_standard = file.startswith(_STANDARD_LIBRARY) and not installed
     return is_standard or file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
 

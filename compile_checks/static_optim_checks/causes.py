@@ -56,7 +56,7 @@ class Causes:
 
 
 def _words(source: str) -> list[str]:
-    return re.findall(r"[^\W\d]\w*", source)
+    return re.findall(r"[^\W\d]\w*", re.sub(r"\[[ip]\]", "", source))
 
 
 def one_for_each(findings: Iterable[Finding]) -> list[Finding]:

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import contextlib
+import faulthandler
 import importlib
 import json
 import os
@@ -51,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return 0 if all is static, 1 on a finding, and 2 if the check could not be made."""
     os.environ.setdefault("PJRT_DEVICE", "CPU")  # Or torch_xla would look for a TPU.
+    if not faulthandler.is_enabled():  # XLA aborts the process on some operations. Show the line.
+        faulthandler.enable(file=2, all_threads=False)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # The report alone goes to stdout.
             reports = _check_each(args)

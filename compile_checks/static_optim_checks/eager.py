@@ -75,17 +75,21 @@ class Reference:
         return {n: Identity(value) for n, value in values if is_state(n) and n not in self.weights}
 
     def _lazy_state(self, states: list[dict[str, Identity]]) -> Iterator[Finding]:
-        reported: set[str] = set()
+        created: set[str] = set()  # As written, so that each entry is traced to its line once.
+        replaced: set[str] = set()
         for step, (before, after) in enumerate(itertools.pairwise(states)):
-            if created := [name for name in after if name not in before]:
-                entries = ", ".join(dict.fromkeys(map(as_written, created)))
-                lines = replay.writers(self.subject, step, created, Identity)
-                line = self.lazy_steps[step] = next(iter(lines.values()), self.subject.location)
-                yield Finding(Kind.LAZY_STATE, line, f"Step {step + 1} creates {entries}.")
-            replaced = {n for n in before if after.get(n, before[n]) != before[n]} - reported
-            if replaced:
-                reported |= replaced
-                for name, line in replay.writers(self.subject, step, replaced, Identity).items():
+            if names := [n for n in after if n not in before and as_written(n) not in created]:
+                entries = dict.fromkeys(map(as_written, names))
+                created.update(entries)
+                line = replay.first_writer(self.subject, step, names, Identity)
+                self.lazy_steps[step] = line
+                yield Finding(
+                    Kind.LAZY_STATE, line, f"Step {step + 1} creates {', '.join(entries)}."
+                )
+            changed = (n for n in before if n in after and after[n] != before[n])
+            if names := [name for name in changed if as_written(name) not in replaced]:
+                replaced.update(map(as_written, names))
+                for name, line in replay.writers(self.subject, step, names, Identity).items():
                     message = f"Step {step + 1} replaces {as_written(name)} with a new tensor."
                     yield Finding(Kind.LAZY_STATE, line, message)
 

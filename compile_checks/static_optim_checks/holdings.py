@@ -1,6 +1,7 @@
 """Name everything that a run carries from step to step, wherever the optimizer keeps it."""
 
 import numbers
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -89,7 +90,7 @@ def is_state(name: str) -> bool:
 
 def as_written(name: str) -> str:
     """A value that is no weight, as the optimizer's source would spell it for any parameter."""
-    path = name.partition(" of ")[0]
+    path = re.sub(r"\[\d+\]", "[i]", name.partition(" of ")[0])
     if path.startswith(("self.", "p.")):
         return path
     key = path.partition("[")[0].partition(".")[0]

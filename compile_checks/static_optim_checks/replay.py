@@ -36,10 +36,10 @@ def writers(
     subject: Subject, step: int, names: Collection[str], mark: Callable[[Any], object] = _contents
 ) -> dict[str, Location]:
     """The line that first changes `mark(value)` for each of these names, in the order of time."""
-    training = _up_to(subject, step)
+    training, wanted = _up_to(subject, step), set(names)
 
     def marks() -> dict[str, object]:
-        return {name: mark(value) for name, value in training.values().items() if name in names}
+        return {name: mark(value) for name, value in training.values().items() if name in wanted}
 
     lines: dict[str, Location] = {}
     for line, before, after in blame.changes(marks, partial(training.iterate, step)):
@@ -49,8 +49,10 @@ def writers(
     return lines
 
 
-def first_writer(subject: Subject, step: int, names: Collection[str]) -> Location:
-    return next(iter(writers(subject, step, names).values()), subject.location)
+def first_writer(
+    subject: Subject, step: int, names: Collection[str], mark: Callable[[Any], object] = _contents
+) -> Location:
+    return next(iter(writers(subject, step, names, mark).values()), subject.location)
 
 
 def optimizers_lines(subject: Subject, step: int) -> list[Location]:

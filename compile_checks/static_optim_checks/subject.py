@@ -56,6 +56,11 @@ class Subject:
         """The line to report when no better one is known."""
         return blame.definition(self.factory)
 
+    @property
+    def step_location(self) -> Location:
+        """The same, for a fault that may lie anywhere in the training step."""
+        return blame.definition(self.own_step or self.factory)
+
     def new_model(self, device: Device = "cpu") -> nn.Module:
         # The parameters are moved first, since `to` would untie shared weights on XLA.
         moved = {
@@ -78,7 +83,8 @@ class Subject:
 
     def failure(self, error: Exception) -> Finding:
         """An exception that training raised, as a finding."""
-        return Finding(Kind.ERROR, blame.raised_at(error) or self.location, blame.summary(error))
+        line = blame.raised_at(error) or self.step_location
+        return Finding(Kind.ERROR, line, blame.summary(error))
 
 
 class Training:

@@ -150,6 +150,26 @@ def test_a_caller_who_has_silenced_logging_gets_no_false_pass(caplog):
     assert found_lines(check_briefly(NotTraced)) == planted_lines(NotTraced)
 
 
+def test_cerebrass_own_scaler_and_scheduler_lower_in_the_users_step():
+    def own_step(model, optimizer):
+        if not isinstance(optimizer, cstorch.optim.Optimizer):  # in eager mode
+            return planted.scheduled(model, optimizer)
+        scheduler = cstorch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 0.0, total_iters=3)
+        scaler = cstorch.amp.GradScaler("dynamic")
+
+        def step(batch):
+            loss = (model(batch[0]) - batch[1]).square().mean()
+            cstorch.amp.optimizer_step(loss, optimizer, scaler)
+            scheduler.step()
+            return loss
+
+        return step
+
+    report = check_briefly(static_optim.SGD, own_step=own_step)
+    assert report.ok, str(report)
+    assert "CPU backend cannot run your step" in str(report)
+
+
 def test_the_users_own_step_is_lowered_and_torchs_scheduler_has_no_effect_in_it():
     report = check_briefly(static_optim.SGD, own_step=planted.accumulating)
     assert report.ok, str(report)

@@ -155,6 +155,19 @@ def test_a_sound_optimizer_has_no_finding(sound):
     assert eager_faults(sound) == []
 
 
+@pytest.mark.parametrize(
+    ("package", "name", "kinds"),
+    [
+        ("schedulefree", "AdamWScheduleFree", [Kind.LAZY_STATE]),
+        ("prodigyopt", "Prodigy", [Kind.LAZY_STATE]),
+        ("pytorch_optimizer", "ApolloDQN", [Kind.LAZY_STATE, Kind.IGNORED_SCHEDULE]),
+    ],
+)
+def test_other_libraries_optimizers_train_and_get_their_findings(package, name, kinds):
+    findings = eager_faults(getattr(pytest.importorskip(package), name))
+    assert list(dict.fromkeys(finding.kind for finding in findings)) == kinds
+
+
 def test_a_decay_that_lr_does_not_scale_is_no_fault_where_there_is_no_gradient():
     class IndependentDecay(Static):
         def update(self, param, state, lr):

@@ -167,7 +167,7 @@ def _is_optimizers(stack: list[FrameSummary]) -> bool:
 
 
 def _refusal(subject: Subject, error: Exception) -> Finding:
-    text, location = str(error), blame.raised_at(error) or subject.location
+    text, location = str(error), blame.raised_at(error) or subject.step_location
     if dynamic := DYNAMIC_SHAPES.search(text):
         return data_dependence(location, Kind.DYNAMIC_SHAPE, f"Cerebras refuses {dynamic[0]}.")
     if _READ.search(text):
@@ -175,4 +175,7 @@ def _refusal(subject: Subject, error: Exception) -> Finding:
     if refused := _REFUSED.search(text):
         operation = refused["traced"] or refused["lowered"]
         return Finding(Kind.NOT_LOWERED, location, f"Cerebras cannot lower {operation}.")
+    if "has no computational graph" in text:
+        message = "The first call of the step changes nothing, and Cerebras repeats that call."
+        return Finding(Kind.NOT_LOWERED, location, message, "Accumulate within one call.")
     return subject.failure(error)

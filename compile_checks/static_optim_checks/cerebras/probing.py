@@ -1,9 +1,12 @@
 """The validator's `cerebras` backend."""
 
+import os
+import traceback
 from functools import partial
 
 import cerebras.pytorch as cstorch
 
+from .. import blame
 from ..observation import Observation
 from ..subject import Subject
 from .adapting import CerebrasTraining
@@ -20,6 +23,7 @@ def probe(subject: Subject) -> Observation:
     else:
         training = isolated(partial(_train, subject))
         observation.findings, observation.snapshots = training.findings, training.snapshots
+        observation.notes += training.notes
     return observation
 
 
@@ -35,5 +39,11 @@ def _train(subject: Subject) -> Observation:
             step(batch)
             observation.snapshots[index] = training.snapshot()
     except Exception as error:
-        observation.findings.append(subject.failure(error))
+        # Its dynamic loss scaling, for one, runs only on CSX, where this step has just lowered.
+        origin = traceback.extract_tb(error.__traceback__)[-1].filename
+        if subject.own_step is not None and origin.startswith(os.path.dirname(cstorch.__file__)):
+            reason = f"Cerebras's CPU backend cannot run your step. {blame.summary(error)}"
+            observation.notes.append(f"The numbers were not compared. {reason}")
+        else:
+            observation.findings.append(subject.failure(error))
     return observation

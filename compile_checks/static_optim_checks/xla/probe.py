@@ -2,10 +2,10 @@
 
 import gc
 import itertools
+import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 import torch_xla
@@ -43,7 +43,8 @@ class _LazyTraining(Training):
         self._salt.add_(1)
 
     def outputs(self) -> list[Tensor]:
-        tensors = tensors_among(self.values()).values()
+        grads = [param.grad for param in self.model.parameters() if param.grad is not None]
+        tensors = [*tensors_among(self.values()).values(), *grads]
         return [tensor for tensor in tensors if tensor.device.type == "xla"]
 
 
@@ -99,7 +100,7 @@ def _replay(
         training.schedule(step)
         changes = blame.changes(internals.activity, training.trace)
         for line, before, after in changes:
-            finding = _interruption(after - before, line or subject.location)
+            finding = _interruption(after - before, line or subject.step_location)
             # The derivative of a mask, for one, only repeats the fault of the forward pass.
             in_backward = line is None or "backward(" in line.source
             if not (in_backward and any(f.kind is finding.kind for f in observation.findings)):
@@ -136,29 +137,23 @@ def _recompile(
     subject: Subject, step: int, previous: Counter[Instruction], current: Counter[Instruction]
 ) -> Recompile:
     prefix = f"Step {step + 1} compiles again"
-    for verb, (operation, location) in _differences(previous, current):
-        if location and not blame.is_machinery(location.file):
-            message = f"{prefix}: `{location.source}` {verb} `{operation}`."
-            return Recompile(step, location, message + _hint(operation))
-    return Recompile(step, subject.location, f"{prefix}: its inputs or outputs changed.")
-
-
-def _differences(
-    previous: Counter[Instruction], current: Counter[Instruction]
-) -> Iterator[tuple[str, Instruction]]:
-    """What changed between two graphs, likeliest cause first."""
-    added = [("adds", instruction) for instruction in current - previous]
-    dropped = [("drops", instruction) for instruction in previous - current]
-
-    def rank(difference: tuple[str, Instruction]) -> tuple[bool, bool]:
-        # An input carries the line that made it in the step before, so it seldom points right.
-        operation = difference[1].operation
-        return operation == "parameter", not operation.startswith("constant")
-
-    return iter(sorted(added + dropped, key=rank))
-
-
-def _hint(operation: str) -> str:
+    differences = [("adds", *instruction) for instruction in current - previous]
+    differences += [("drops", *instruction) for instruction in previous - current]
+    located = [(verb, operation, line) for verb, operation, line in differences if line]
+    if not located:
+        return Recompile(step, subject.step_location, f"{prefix}: its inputs or outputs changed.")
+    verb, operation, line = min(located, key=_unlikeliness)
+    is_users = not blame.is_machinery(line.file)
+    where = f"`{line.source}`" if is_users else os.path.basename(str(line))
+    message = f"{prefix}: {where} {verb} `{operation}`"
+    message += f", one of {len(differences)} changes." if len(differences) > 1 else "."
     if re.fullmatch(r"constant\(-?[01]\)", operation):
-        return " XLA compiles in any Python number that is 0, 1 or -1, and new tensors of them."
-    return ""
+        message += " XLA compiles in any Python number that is 0, 1 or -1, and new tensors of them."
+    return Recompile(step, line if is_users else subject.step_location, message)
+
+
+def _unlikeliness(difference: tuple[str, str, Location]) -> tuple[bool, bool, bool]:
+    # An input carries the line that made it in the step before, so it seldom points right.
+    _, operation, line = difference
+    is_constant = operation.startswith("constant")
+    return operation == "parameter", blame.is_machinery(line.file), not is_constant
