@@ -23,7 +23,7 @@ _BREAKS = [
     (Kind.HOST_READ, r"Tensor\.(item|tolist|numpy)|[Dd]ata.dependent operator"),
     (Kind.HOST_READ, r"Could not guard on data-dependent"),
 ]
-_OTHER_SHAPE = re.compile(r"tensor '.*' (size|rank|stride) mismatch")
+_DUE_TO_A_BREAK = re.compile(r"tensor '.*' (size|rank|stride) mismatch|^___stack")
 
 
 def probe(subject: Subject, backend: str = "aot_eager") -> Observation:
@@ -72,7 +72,7 @@ def _observe(subject: Subject, compiler: Compiler) -> tuple[Observation, Break |
 def _train(subject: Subject, compiler: Compiler, observation: Observation) -> None:
     training = Training(subject, wrap=compiler.compile)
     # Past a break, Dynamo compiles inner functions apart, and again for each parameter. Those show
-    # in the first step or by a shape, and their recompiles go away with the break.
+    # in the first step, or by their guard, and their recompiles go away with the break.
     fragments: set[str] = set()
     conditions: set[str] = set()  # An old graph's guard fails again at each later recompile.
     for step in range(subject.steps):
@@ -84,7 +84,7 @@ def _train(subject: Subject, compiler: Compiler, observation: Observation) -> No
         if step == 0 or not (observation.recompiles or compiler.failed_guards):
             observation.operations = sum(map(_operations, compiler.all_graphs()))
         for function, condition, stack in compiler.failed_guards:
-            if not compiler.fullgraph and (step == 0 or _OTHER_SHAPE.search(condition)):
+            if not compiler.fullgraph and (step == 0 or _DUE_TO_A_BREAK.search(condition)):
                 fragments.add(function)
             if function not in fragments and condition not in conditions:
                 conditions.add(condition)
@@ -132,7 +132,7 @@ def _explain_breaks(subject: Subject, breaks: list[Break]) -> Iterator[Finding]:
     explained: set[Location | None] = set()
     for reason, stack in breaks:
         location = blame.innermost(stack) or subject.location
-        if location in explained:
+        if location in explained or reason == "step_unsupported":  # torch 2.4's echo of a break
             continue
         explained |= {location, *(blame.innermost([frame]) for frame in stack)}
         if kind := next((kind for kind, words in _BREAKS if re.search(words, reason)), None):

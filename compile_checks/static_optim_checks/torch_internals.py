@@ -132,7 +132,16 @@ def unwatched() -> Any:
 
 def wrap_calls(model: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap the model's forward pass and hooks in place, as `Module.compile` does."""
-    model._compiled_call_impl = wrap(lambda *args, **kwargs: model._call_impl(*args, **kwargs))
+    wrapped = wrap(lambda *args, **kwargs: model(*args, **kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        model._compiled_call_impl = None  # So that the call inside is the model's own.
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            model._compiled_call_impl = call
+
+    model._compiled_call_impl = call
 
 
 def write_count(tensor: Tensor) -> int:

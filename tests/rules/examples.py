@@ -59,7 +59,7 @@ def with_rule(function, **state):
 
 def every_primitive(param, grad, state, hp):
     moved = total((param - state["start"]).square()).sqrt()
-    step_size = (moved + 0.01) / total(grad * grad).sqrt()
+    step_size = 100 * hp["lr"] * (moved + 0.01) / total(grad * grad).sqrt()
     peak = every(2, hp["global_step"], lambda: grad.abs().amax(-1, True) + 0 * grad, state["peak"])
     kept = random_bits(grad, state["step"], seed=7) < 2**23
     return param - step_size * kept * grad / peak, {"peak": peak}

@@ -13,6 +13,7 @@ from torch_xla.core import xla_model
 
 import static_optim
 from static_optim_checks import Workload, assert_static
+from static_optim_checks.holdings import tensors_among
 from static_optim_checks.subject import Training
 from static_optim_checks.workload import small_network
 from tests.rules.examples import (
@@ -124,7 +125,7 @@ def test_a_run_moves_to_xla_and_back_and_no_value_recompiles_it(name):
     middle.batch = tuple(torch.zeros(part.shape).to("xla") for part in middle.batch)
     with compiles(at_most=0):
         train(middle, range(3))
-    assert all(t.isfinite().all() for t in middle.snapshot().values())
+    assert all(t.isfinite().all() for t in tensors_among(middle.values()).values())
 
 
 def test_one_cycle_and_a_decay_set_by_hand_take_effect_in_one_graph():
