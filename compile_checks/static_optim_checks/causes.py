@@ -23,9 +23,8 @@ class Causes:
         self._reference = reference
 
     def explain(self, recompile: Recompile) -> Finding:
-        return Finding(
-            Kind.RECOMPILE, self._line(recompile) or recompile.location, recompile.message
-        )
+        line = self._line(recompile) or recompile.location
+        return Finding(Kind.RECOMPILE, line, recompile.message)
 
     def _line(self, recompile: Recompile) -> Location | None:
         step, guard, lazy = recompile.step, recompile.guard, self._reference.lazy_steps

@@ -34,6 +34,7 @@ class Reference:
         #: For each step that creates state, the first line that does.
         self.lazy_steps: dict[int, Location] = {}
         self.rates: set[tuple[float, ...]] = set()
+        self.has_eval_mode = hasattr(training.optimizer, "eval")
         self.failed = False
         self._precision = _PrecisionWatch()
         generators = Generators.now()

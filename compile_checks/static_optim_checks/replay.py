@@ -60,9 +60,12 @@ def optimizers_lines(subject: Subject, step: int) -> list[Location]:
     lines: list[Location] = []
 
     def wrap(name: str, part: Any) -> Any:
-        def followed(*args: Any, **kwargs: Any) -> None:
-            changes = blame.changes(itertools.count().__next__, partial(part, *args, **kwargs))
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            results: list[Any] = []
+            always_new = itertools.count().__next__
+            changes = blame.changes(always_new, lambda: results.append(part(*args, **kwargs)))
             lines[:] = [line for line, _, _ in changes if line]
+            return results[0]
 
         return followed if name == "step" else part
 

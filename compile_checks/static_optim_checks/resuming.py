@@ -41,7 +41,7 @@ def _faults(reference: Reference, tolerance: float) -> Iterator[Finding]:
     outcome = ""
     if weight:
         outcome = (
-            f" A run that resumes after step {middle} ends with {weight} off by "
+            f"\nA run that resumes after step {middle} ends with {weight} off by "
             f"{100 * errors[weight]:.3g}% of its update."
         )
     for name, line in culprits.items():

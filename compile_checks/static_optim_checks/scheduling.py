@@ -30,15 +30,19 @@ def faults(reference: Reference, notes: list[str]) -> list[Finding]:
         same = [name for name, param in weights.items() if torch.equal(param, expected[name])]
         if len(same) < len(weights):
             break
+    if step == 0:  # Both runs have a rate of 0 there.
+        notes.append("The schedule's effect was not checked: two runs differ by themselves.")
+        return []
+    earlier = reference.snapshots[step - 1] if len(same) < len(weights) else reference.initial
     # Without a gradient, a weight may rightly move only by a decay that is not scaled by lr.
     deaf = [
         name
         for name in same
         if id(param := weights[name]) in scheduled
-        and not torch.equal(param, reference.snapshots[step - 1][name])
+        and not torch.equal(param, earlier[name])
         and (param.grad is None or param.grad.to_dense().any())
     ]
     if not deaf:
         return []
-    message = f"Step {step + 1} moves {deaf[0]} just as far when group['lr'] is held at 0."
+    message = f"In {step + 1} steps, {deaf[0]} moves just as far when group['lr'] is held at 0."
     return [Finding(Kind.IGNORED_SCHEDULE, replay.first_writer(subject, step, deaf), message)]

@@ -67,6 +67,7 @@ def check(
     """
     names = [backends] if isinstance(backends, str) else list(backends)
     _validate(factory, names, own_step, steps, tolerance)
+    chosen = small_network() if workload is None else _as_workload(workload)
     arguments = dict(arguments or {})
     if isinstance(factory, functools.partial) and not factory.args:
         arguments = factory.keywords | arguments
@@ -76,7 +77,6 @@ def check(
     with _quietly():
         probes = {backend: load_probe(backend) for backend in names}
         given = workload is not None
-        chosen = small_network() if workload is None else Workload(*workload)
         subject = Subject(factory, arguments, chosen, steps, own_step, has_own_workload=given)
         return _examine(name, subject, probes, tolerance, folder)
 
@@ -113,6 +113,15 @@ def _validate(
         raise ValueError(f"steps must be at least 3 to show a recompile, but is {steps}.")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be finite and not negative, but is {tolerance}.")
+
+
+def _as_workload(given: Any) -> Workload:
+    match given:
+        case (torch.nn.Module() as model, batch, loss) if callable(loss):
+            if not list(model.parameters()):
+                raise ValueError("The workload's model has no parameters.")
+            return Workload(model, batch, loss)
+    raise ValueError("workload must be (model, batch, loss), with a Module and a function.")
 
 
 @contextlib.contextmanager
@@ -204,6 +213,8 @@ def _limits(reference: Reference, backends: Collection[str]) -> Iterator[str]:
         yield "Only lr was scheduled, with no accumulation or scaler. Give your own step for those."
     elif len(reference.rates) == 1:
         yield "Your step never changed lr, so no backend was tried under a scheduler."
+    if reference.has_eval_mode:
+        yield "The validator did not call the optimizer's eval()."
     if reference.is_random:
         yield "Not compared with eager: training draws random numbers."
     if others := [backend for backend in BACKENDS if backend not in backends]:

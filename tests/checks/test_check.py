@@ -126,6 +126,8 @@ def test_the_tolerance_can_be_set():
     [
         ({"backends": "tpu"}, "Unknown backend 'tpu'"),
         ({"backends": []}, "backends is empty"),
+        ({"workload": nn.Linear(1, 1)}, r"workload must be \(model, batch, loss\)"),
+        ({"workload": (nn.Tanh(), None, print)}, "has no parameters"),
         ({"steps": 1}, "steps must be at least 3"),
         ({"tolerance": float("nan")}, "tolerance must be finite"),
         ({"arguments": {"rate": 1}}, "unexpected keyword argument 'rate'"),
