@@ -99,10 +99,10 @@ class Training:
         self.model, self.optimizer = self.build(device)
         self.loss = subject.workload.loss
         self.step: Callable[..., Any] = wrap("step", self.optimizer.step)
-        self.run: Callable[[Any], Any] = self._plain_step
+        self._own_step: Callable[[Any], Any] | None = None
         if subject.own_step is not None:
             torch_internals.wrap_calls(self.model, partial(wrap, "forward"))
-            self.run = self._build_own_step(subject.own_step)
+            self._own_step = self._build_own_step(subject.own_step)
         elif subject.has_own_workload or subject.takes_model:  # Hooks are part of the forward pass.
             self.loss = wrap("forward", self.loss)
 
@@ -114,6 +114,9 @@ class Training:
         """One pass of the training loop. Steps are counted from 0."""
         self.schedule(step)
         self.run(self.batch)
+
+    def run(self, batch: Any) -> Any:
+        return (self._own_step or self._plain_step)(batch)
 
     def schedule(self, step: int) -> None:
         """Set the learning rates, unless the user's own step does."""
