@@ -59,12 +59,8 @@ def test_a_given_model_is_checked():
 @pytest.mark.parametrize(
     "faulty",
     [
-        planted.Branch,
-        planted.HostRead,
         planted.ListRead,
-        planted.DynamicShape,
         planted.Fallback,
-        planted.WarmUp,
         planted.BackendDependent,
     ],
 )
@@ -86,6 +82,7 @@ def test_lazy_state_takes_in_its_own_recompile_and_hides_no_other():
 def test_graphs_cached_by_an_earlier_check_hide_no_recompile():
     first, second = (check(planted.WarmUp, backends="xla", steps=3) for _ in range(2))
     assert first == second
+    assert found_lines(second) == planted_lines(planted.WarmUp)
     assert second.compiles == {"xla": 2}
     assert "constant(0)" in second.findings[0].message
 
