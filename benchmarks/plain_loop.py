@@ -66,7 +66,9 @@ def faults(factory: Factory, workload: Any, backend: str) -> set[str]:
         seen["error"] = True
     else:
         seen["recompile"] = graphs[-1] > graphs[0]
-        seen["mismatch"] = not (loop.weights() - weights).norm() <= 1e-3 * (weights - start).norm()
+        dtypes = {getattr(value, "dtype", None) for value in eager.state().values()}
+        allowed = (5e-2 if torch.bfloat16 in dtypes else 1e-3) * (weights - start).norm()
+        seen["mismatch"] = not (loop.weights() - weights).norm() <= allowed
     return {fault for fault, is_seen in seen.items() if is_seen}
 
 

@@ -23,7 +23,7 @@ _BREAKS = [
     (Kind.HOST_READ, r"Tensor\.(item|tolist|numpy)|[Dd]ata.dependent operator"),
     (Kind.HOST_READ, r"Could not guard on data-dependent"),
 ]
-_DUE_TO_A_BREAK = re.compile(r"tensor '.*' (size|rank|stride) mismatch|^___stack")
+_DUE_TO_A_BREAK = re.compile(r"tensor '.*' (size|rank|stride) mismatch|^___stack|_obj_id\(\w+,")
 
 
 def probe(subject: Subject, backend: str = "aot_eager") -> Observation:

@@ -119,7 +119,8 @@ class Reference:
                         break
                 first, line = next(iter(lines.items()), (weight, self.subject.location))
                 if first in self.numbers:
-                    message += f" The Python number {as_written(first)} is the first to differ."
+                    spelled = sorted({as_written(name) for _, names in strays for name in names})
+                    message += f" These Python numbers differ from eager's: {', '.join(spelled)}."
                 yield Finding(Kind.MISMATCH, line, message)
                 return
 

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from . import resuming, scheduling
 from .backends import BACKENDS, Probe, load_probe
 from .causes import Causes, one_for_each
-from .eager import Reference
+from .eager import FULL_PRECISION_TOLERANCE, Reference
 from .findings import Finding
 from .randomness import Generators
 from .report import Report
@@ -217,6 +217,8 @@ def _limits(reference: Reference, backends: Collection[str]) -> Iterator[str]:
         yield "The validator did not call the optimizer's eval()."
     if reference.is_random:
         yield "Not compared with eager: training draws random numbers."
+    elif reference.tolerance > FULL_PRECISION_TOLERANCE:
+        yield f"Differences from eager of up to {100 * reference.tolerance:g}% were let through."
     if others := [backend for backend in BACKENDS if backend not in backends]:
         yield f"These backends did not run: {', '.join(others)}."
 

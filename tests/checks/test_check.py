@@ -118,7 +118,8 @@ def test_an_optimizer_of_other_parameters_does_not_pass():
 
 
 def test_the_tolerance_can_be_set():
-    assert check(planted.BackendDependent, steps=3, tolerance=0.02).ok
+    report = check(planted.BackendDependent, steps=3, tolerance=0.02)
+    assert report.ok and "up to 2% were let through" in str(report)
 
 
 @pytest.mark.parametrize(
