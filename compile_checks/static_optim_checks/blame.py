@@ -1,8 +1,10 @@
 """Choose the line of a stack that the optimizer's author can change."""
 
 import contextlib
+import functools
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -12,26 +14,30 @@ from typing import Any, TypeVar
 
 import torch
 
+import static_optim
+import static_optim_backends
+
 from .findings import Location
 
 Reading = TypeVar("Reading")
 
 _VALIDATOR = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY = tuple(package.__path__[0] + os.sep for package in (static_optim, static_optim_backends))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+@functools.cache
 def is_machinery(file: str) -> bool:
-    """Whether a file belongs to Python, torch, a backend or the validator, not to an optimizer."""
+    """Whether a file is Python's, torch's, a backend's or ours, and no optimizer's own."""
     folders = file.split(os.sep)[:-1]
-    if "site-packages" in folders or "dist-packages" in folders:
-        if "torch_xla" in folders or "cerebras" in folders:
-            return "optim" not in folders
-    elif file.startswith(_STANDARD_LIBRARY):
-        return True
-    if file.startswith(_TORCH):
-        return "optim" not in folders[-2:]
-    return file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
+    if file.startswith(_LIBRARY):
+        return folders[-1] != "algorithms"
+    installed = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
+    if file.startswith(_TORCH) or (installed and installed[1] in ("torch_xla", "cerebras")):
+        return "optim" not in folders[-2:] or file.endswith(("optimizer.py", "scheduler.py"))
+    is_standard = file.startswith(_STANDARD_LIBRARY) and not installed
+    return is_standard or file.startswith((_VALIDATOR, "<frozen", "<eval_with_key>"))
 
 
 def innermost(stack: Iterable[traceback.FrameSummary]) -> Location | None:
@@ -98,6 +104,11 @@ def changes(
 def raised_at(error: BaseException) -> Location | None:
     """The line that an exception came from."""
     return innermost(traceback.extract_tb(error.__traceback__))
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def definition(thing: Callable[..., Any]) -> Location:

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import contextlib
+import faulthandler
 import importlib
 import json
 import os
@@ -37,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a constructor argument, such as betas=0.9,0.99; repeatable",
     )
     add("--model", metavar="MODULE:NAME", help="a function that returns (model, batch, loss)")
+    add(
+        "--own-step",
+        metavar="MODULE:NAME",
+        help="a function of (model, optimizer) that returns your own step(batch)",
+    )
     add("--steps", type=int, default=DEFAULT_STEPS, help="how many steps to train (%(default)s)")
     add("--tolerance", type=float, help="the allowed difference from eager, relative to the update")
     add("--save-graphs", metavar="FOLDER", help="save the FX, StableHLO and CIRH graphs")
@@ -46,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return 0 if all is static, 1 on a finding, and 2 if the check could not be made."""
     os.environ.setdefault("PJRT_DEVICE", "CPU")  # Or torch_xla would look for a TPU.
+    if not faulthandler.is_enabled():  # XLA aborts the process on some operations. Show the line.
+        faulthandler.enable(file=2, all_threads=False)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # The report alone goes to stdout.
             reports = _check_each(args)
@@ -68,6 +76,7 @@ def _check_each(args: argparse.Namespace) -> list[Report]:
         "backends": args.backend or (installed_backends() if args.all else "compile"),
         "arguments": dict(args.arg),
         "workload": _load_workload(args.model) if args.model else None,
+        "own_step": _import(args.own_step) if args.own_step else None,
         "steps": args.steps,
         "tolerance": args.tolerance,
         "save_graphs": args.save_graphs,
