@@ -17,7 +17,11 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
 
 
 def exported_optimizers() -> dict[str, Callable[..., Optimizer]]:
-    """A factory for each optimizer that static_optim exports, by name."""
+    """A factory for each optimizer that static_optim exports, by name.
+
+    >>> exported_optimizers()["Lamb"].func.__name__
+    'Lamb'
+    """
     return {
         name: partial(algorithm, **_ARGUMENTS.get(name, {}))
         for name, algorithm in sorted(exported().items())

@@ -148,6 +148,8 @@ def test_a_given_model_is_checked_and_a_product_in_its_loss_may_be_cast():
 def test_a_caller_who_has_silenced_logging_gets_no_false_pass(caplog):
     caplog.set_level(100, "cerebras")
     assert found_lines(check_briefly(NotTraced)) == planted_lines(NotTraced)
+    with pytest.raises(RuntimeError, match="warnings silenced"), without_cluster():
+        pass
 
 
 def test_cerebrass_own_scaler_and_scheduler_lower_in_the_users_step():

@@ -63,7 +63,7 @@ def test_logs_and_warnings_are_kept_quiet_and_the_callers_settings_come_back(cap
 
 def test_the_examples_in_docstrings_run():
     runner = doctest.DocTestRunner()
-    for name in set(static_optim_checks.__all__) - {"exported_optimizers"}:
+    for name in static_optim_checks.__all__:
         (example, *_) = doctest.DocTestFinder().find(getattr(static_optim_checks, name))
         failed, attempted = runner.run(example)
         assert attempted and not failed, name

@@ -1,6 +1,7 @@
 """All that the validator needs of Cerebras's private names. A test pins each of them."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -23,6 +24,11 @@ def without_cluster() -> Iterator[list[str]]:
     Tracing and lowering are Cerebras's own. Only the client that would send the result to a
     cluster is replaced, so nothing connects.
     """
+    if not logging.getLogger("cerebras").isEnabledFor(logging.WARNING):
+        raise RuntimeError(
+            "Cerebras's tracer refuses an operation by logging it, so with its warnings silenced "
+            "it could accept anything. Set the logger 'cerebras' to WARNING or lower."
+        )
     graphs: list[str] = []
 
     class Recipient:
