@@ -23,6 +23,17 @@ def pytest_sessionstart():
     snapshot.library().result()  # or which steps it serves would depend on the compiler's speed
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Collections, and the search for a parameter's module, then pass over all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
