@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.resnet_iteration import resnet18
+from benchmarks.iteration import resnet18
 from examples.gpt import GPT, load_text, sample_batch
 from examples.train_digits import Examples, build_cnn, draw_batch, load_images
 
