@@ -156,7 +156,7 @@ class Hybrid(ModelOptimizer):
         usual = {key: value for key, value in self._shared.items() if key in (*takes, "maximize")}
         usual |= {key: group[key] for key in required if group and key in group}
         for kind, own in _LIKE_ADAMW.items():
-            usual |= {k: v for k, v in own.items() if issubclass(algorithm, kind) and k in takes}
+            usual |= own if issubclass(algorithm, kind) else {}
         decays = _has_decay(algorithm)
         usual |= {key: True for key in self._masks if decays or key != "cautious_decay"}
         built = algorithm([{"params": []}], **usual | given)
@@ -457,6 +457,6 @@ def _require_symmetric(muon: Group) -> None:
         or muon.get("row_blocks")
     ):
         raise ValueError(
-            'it is stored as (in, out), so only adjust_lr_fn="match_rms_adamw" with heads=1, '
-            "which treat a matrix and its transpose alike, give the right step"
+            'it is stored as (in, out), so only adjust_lr_fn="match_rms_adamw" with heads=1 and '
+            "no row_blocks, which treat a matrix and its transpose alike, give the right step"
         )
