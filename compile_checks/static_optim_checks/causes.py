@@ -12,6 +12,7 @@ from .holdings import as_written
 from .observation import Recompile
 
 _GROUP_SETTING = re.compile(r"param_groups\[\d+\]\['(\w+)'\]")
+_FAILED_OPERATOR = re.compile(r"operand type\(s\) for (\S+):")
 #: A backend shows these when the eager run has already found what is behind them.
 _SYMPTOMS = (Kind.RECOMPILE, Kind.GRAPH_BREAK, Kind.NOT_LOWERED, Kind.MISMATCH)
 
@@ -25,6 +26,14 @@ class Causes:
     def explain(self, recompile: Recompile) -> Finding:
         line = self._line(recompile) or recompile.location
         return Finding(Kind.RECOMPILE, line, recompile.message)
+
+    def locate(self, finding: Finding) -> Finding:
+        """Dynamo names the operator that it fails on, but a decorator can hide the line."""
+        operator = _FAILED_OPERATOR.search(finding.message)
+        if operator is None or finding.location != self._reference.subject.location:
+            return finding
+        lines = [line for line in self._counters.values() if operator[1] in line.source]
+        return replace(finding, location=lines[0]) if lines else finding
 
     def _line(self, recompile: Recompile) -> Location | None:
         step, guard, lazy = recompile.step, recompile.guard, self._reference.lazy_steps

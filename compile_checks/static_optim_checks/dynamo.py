@@ -144,6 +144,8 @@ def _explain_breaks(subject: Subject, breaks: list[Break]) -> Iterator[Finding]:
 def _in_words(reason: str, stack: list[traceback.FrameSummary]) -> str:
     explanation = re.search(r"Explanation: (.+)", reason)
     summary = explanation[1] if explanation else reason.strip().partition("\n")[0]
+    if raised := re.search(r"raised exception (.+)", reason):  # Its stack has unwound by now.
+        return f"Dynamo's tracing raises {raised[1]}, which eager mode does not."
     is_deeper = stack and blame.is_machinery(stack[-1].filename)
     where = f"in {_in_torch(stack[-1])}" if is_deeper else "here"
     return f"Dynamo stops {where}: {summary.rstrip('. ')}."

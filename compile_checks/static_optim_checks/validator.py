@@ -154,7 +154,10 @@ def _examine(
     causes = Causes(reference)
     for backend, probe in probes.items():
         observation = probe(reference.subject)
-        found = observation.findings + list(map(causes.explain, observation.recompiles))
+        found = [
+            *map(causes.locate, observation.findings),
+            *map(causes.explain, observation.recompiles),
+        ]
         if not reference.is_random:
             found += reference.compare(observation.snapshots)
         findings += [replace(finding, backend=backend) for finding in found]

@@ -112,6 +112,20 @@ class CounterInAttribute(Static):
         return grad / self.count
 
 
+class CounterUnderADecorator(Static):
+    """Dynamo cannot add to an optimizer's attribute whose name is part of "_init_group"."""
+
+    t = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.t += 1  # resume
+        super().step()
+
+    def direction(self, grad, state):
+        return grad / self.t
+
+
 class HiddenMomentum(Static):
     def __init__(self, params):
         super().__init__(params)

@@ -28,6 +28,7 @@ def test_a_static_optimizer_passes(sound):
         planted.Crash,
         planted.CounterInState,
         planted.CounterInAttribute,
+        planted.CounterUnderADecorator,
         planted.HiddenMomentum,
     ],
 )
