@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from static_optim import SOAP, AdamW, Muon, NorMuon, from_config
+from static_optim.authoring import orthogonalize
 from tests import formulas
 from tests.support import DEVICE, PATHS, on_path, random_tensors, relative_error, through_a_file
 
@@ -78,6 +79,11 @@ def test_row_blocks_are_updated_like_matrices_of_their_own(algorithm, path):
     expected = torch.cat([trained(algorithm, own, **settings)[0] for own in parts])
     actual = trained(algorithm, grads, path, row_blocks=heights, **settings)[0]
     assert relative_error(actual, expected) < tolerance(path)
+
+
+def test_the_primitive_refuses_blocks_that_only_divide_the_rows():
+    with pytest.raises(ValueError, match="8 rows are not the sum"):
+        orthogonalize(torch.ones(8, 4), row_blocks=(3, 1))
 
 
 MATRICES_IN = [

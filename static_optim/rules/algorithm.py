@@ -102,7 +102,7 @@ def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> di
             name: checked(name, group.get(name), allowed)
             for name, allowed in algorithm.ranges.items()
         }
-        for name in MASKS:
+        for name in MASKS if follows_direction(algorithm) else ():  # a rule may have its own use
             if isinstance(group.get(name), str | list | tuple | dict):
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")
         algorithm.check_group({**group, **{name: at_start(x) for name, x in numbers.items()}})

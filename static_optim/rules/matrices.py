@@ -37,6 +37,8 @@ def orthogonalize(
     for all `steps`, a triple for each round, or `"polar_express"`.
     """
     rows, columns = matrix or tensor.shape[-2:]
+    if row_blocks is not None and sum(row_blocks) != rows:
+        raise ValueError(f"a matrix's {rows} rows are not the sum of row_blocks={row_blocks}")
     return newton_schulz(
         tensor, rounds_of(coefficients, steps), eps, (*(row_blocks or [rows]), columns)
     )

@@ -177,4 +177,7 @@ def test_a_users_own_setting_called_cautious_stays_their_own():
         def rule(param, grad, state, hp):
             return param - hp["lr"] * (grad / 2 if hp["cautious"] else grad), {}
 
-    assert relative_error(2 * first_move(Own, cautious=True), first_move(SGD)) < 1e-5
+    for value in (True, "halve"):
+        assert relative_error(2 * first_move(Own, cautious=value), first_move(SGD)) < 1e-5
+    with pytest.raises(ValueError, match="cautious must be True or False"):
+        AdamW([dict(params=parameters(), cautious="false")])
