@@ -173,10 +173,8 @@ class Hybrid(ModelOptimizer):
 
     def _named(self, wanted: Any) -> tuple[str, Any]:
         known = BY_NAME | self._classes
-        if isinstance(wanted, str) and wanted.lower() in known:
-            if not issubclass(known[wanted.lower()], AveragingOptimizer):
-                return wanted.lower(), known[wanted.lower()]
-            wanted = known[wanted.lower()]
+        if isinstance(wanted, str):
+            wanted = known.get(wanted.lower(), wanted)
         if not (isinstance(wanted, type) and issubclass(wanted, Optimizer)):
             choices = f"one of {list(known)} or a subclass of static_optim.Optimizer"
             raise ValueError(f"algorithm must be {choices}, got {wanted!r}")

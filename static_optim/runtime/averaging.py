@@ -57,9 +57,11 @@ class AveragingOptimizer(Optimizer):
     def _switch(self, mode: bool) -> list[Slot]:
         """Set the groups' mode, and return the slots for which that is a change."""
         groups = [group for group in self.param_groups if group.get("train_mode", True) != mode]
+        if not groups:  # a trainer calls train() before every step
+            return []
         params = {param for group in groups for param in group["params"]}
-        slots = [slot for slot in self._gather()[0].slots if slot.param in params] if groups else []
-        for param in (key for key in self._state if groups and isinstance(key, Tensor)):
+        slots = [slot for slot in self._gather()[0].slots if slot.param in params]
+        for param in (key for key in self._state if isinstance(key, Tensor)):
             if param.device.type == "lazy" or hidden_sharder(self, param) == "DeepSpeed":
                 raise RuntimeError(
                     "Cerebras and DeepSpeed's ZeRO keep the model's weights out of the optimizer's "
