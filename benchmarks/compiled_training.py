@@ -21,7 +21,7 @@ OPTIMIZERS = {
     "ASGD": lambda model: static_optim.ASGD(model.parameters(), 0.05, max_grad_norm=1.0),
     "Lamb": lambda model: static_optim.Lamb(model.parameters(), 3e-3),
     "SophiaG": lambda model: static_optim.SophiaG(
-        model.parameters(), 5e-5, bs=BATCH * CONTEXT, hessian_interval=10
+        model.parameters(), 5e-5, bs=BATCH * CONTEXT, hessian_interval=10, max_grad_norm=1.0
     ),
     "Hybrid": lambda model: static_optim.Hybrid(model, 5e-4),
     "Hadron": lambda model: static_optim.Hadron(model, 3e-3),

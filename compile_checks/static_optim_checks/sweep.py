@@ -25,6 +25,7 @@ from .command import imported
 from .models import MODELS, built_in
 from .subject import Subject, available
 from .validator import DEFAULT_STEPS, quietly
+from .workload import Workload
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -197,6 +198,11 @@ def _factory(name: str) -> functools.partial[Optimizer]:
 _workload = functools.lru_cache(maxsize=1)(built_in)
 
 
+def _negated(workload: Workload) -> Workload:
+    """The loss has no upper bound, so an optimizer that ascended it would diverge."""
+    return workload._replace(loss=lambda model, batch: -workload.loss(model, batch))
+
+
 def _subject(case: Case, device: str, steps: int, shrink: int) -> Subject | ValueError:
     """On as many of the parameters as the optimizer takes, or else its reason for taking none."""
     factory, options = _factory(case.optimizer), case.options.split("+")
@@ -205,10 +211,11 @@ def _subject(case: Case, device: str, steps: int, shrink: int) -> Subject | Valu
         arguments["weight_decay"] = 0.1  # so that state reads the old weight wherever it can
     for option in options:
         arguments |= OPTIONS[option]
+    workload = _workload(case.model, shrink)
     whole = Subject(
         factory.func,
         arguments,
-        _workload(case.model, shrink),
+        _negated(workload) if "maximize" in options else workload,
         steps,
         lr_factor=lambda step: 0.9**step,  # a first step of 0 would hide a read of the new weight
         device=device,
