@@ -1,13 +1,22 @@
 """The keyword arguments that every optimizer takes."""
 
-from dataclasses import dataclass
-from typing import Literal, TypedDict, get_args
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypedDict, get_args
 
 import torch
 
-from static_optim.rules.ranges import Range, checked
+from static_optim.rules.ranges import Range, check_flag, checked
 
 Backend = Literal["auto", "triton", "plain"]
+
+CLIP = "max_grad_norm"
+CLIP_RANGE = Range(0, exclude_low=True, optional=True)
+STORAGE = ("state_dtype", "compensate")  # each group has its own
+ADJUSTABLE = (CLIP, "skip_nonfinite")  # the same in all groups, and may change between steps
+FIXED = ("backend", "packed", "specialize")  # the same in all groups, for the optimizer's life
+IN_GROUPS = (*STORAGE, *ADJUSTABLE, *FIXED)
 
 
 class Options(TypedDict, total=False):
@@ -34,17 +43,18 @@ class Configuration:
     """The options with their defaults.
 
     Attributes:
-        maximize: Ascend the gradient. A group may override this and the next two.
+        maximize: Ascend the gradient.
         cautious: Move only the weights whose gradient agrees with the update, and those further.
         cautious_decay: Decay only the weights that the update is moving towards 0 anyway.
-        max_grad_norm: Scale the gradients down, as a whole, to at most this L2 norm.
+        max_grad_norm: Scale the gradients down, as a whole, to at most this L2 norm. With
+            `math.inf` the norm is only measured.
         skip_nonfinite: Change nothing in a step whose gradient norm is infinite or NaN.
         state_dtype: `torch.bfloat16` halves the state that has a parameter's shape, and
             `torch.int8` stores it in blocks of 8-bit codes.
         compensate: Keep the part of each update that a half-precision weight rounds away.
         backend: `"triton"` requires the fused kernels and `"plain"` forbids them.
-        packed: Make weights, gradients and state views of a few buffers, so that no cost follows
-            the number of tensors. A trainable parameter then always has a gradient.
+        packed: Make weights, gradients and state views of a few buffers, so that a compiled
+            graph does not grow with the tensors. A trainable parameter then always has a gradient.
         specialize: Count steps on the host, and use one graph with periodic work and one without.
         foreach, fused, capturable: Accepted from calls written for torch.optim; no effect.
         differentiable: Must be false.
@@ -69,8 +79,22 @@ class Configuration:
     def measures_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
+    def unlike(self, other: "Configuration", names: tuple[str, ...] = IN_GROUPS) -> dict[str, Any]:
+        """Those of these options whose values differ from `other`'s."""
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in names}
+        return {name: own for name, (own, theirs) in pairs.items() if not is_same(own, theirs)}
+
+    def in_group(self, group: Mapping[str, Any], taken: Container[str]) -> "Configuration":
+        """As the group overrides them. The `taken` names are its algorithm's own settings."""
+        given = [key for key in (*IN_GROUPS, "differentiable") if key in group and key not in taken]
+        changes = {key: group[key] for key in given if not is_placeholder(group[key])}
+        return replace(self, **changes) if changes else self
+
     def __post_init__(self) -> None:
-        checked("max_grad_norm", self.max_grad_norm, Range(0, exclude_low=True, optional=True))
+        for option in fields(self):
+            if option.type in (bool, bool | None):
+                check_flag(option.name, getattr(self, option.name))
+        checked_clip(self.max_grad_norm)
         if self.state_dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
             raise ValueError(
                 "state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8 (second "
@@ -80,3 +104,22 @@ class Configuration:
             raise ValueError(f"backend must be one of {get_args(Backend)}, got {self.backend!r}")
         if self.differentiable:
             raise ValueError("differentiable=True is not supported: a step writes in place")
+
+
+def checked_clip(limit: Any) -> Any:
+    is_infinite = isinstance(limit, float) and limit == math.inf
+    return limit if is_infinite else checked(CLIP, limit, CLIP_RANGE)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two values of an option are equal. A tensor equals only itself."""
+    has_tensor = isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor)
+    return first is second or (not has_tensor and first == second)
+
+
+def is_placeholder(value: Any) -> bool:
+    """Whether it is the `{}` that stands in a checkpoint for "as the optimizer was built"."""
+    return isinstance(value, dict) and not value
+
+
+DEFAULTS = Configuration()

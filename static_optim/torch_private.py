@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import itertools
+import operator
 import threading
 import types
 import warnings
@@ -22,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _owners: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 _moves = threading.local()
+_MOST_RESTARTS = 6  # for one optimizer in one trace
 _TAKES_LISTS = torch.__version__ >= "2.5"  # of increment_version, and of an operator of ours
 
 _BASE: Any = importlib.import_module("torch.optim.optimizer")
@@ -61,26 +63,34 @@ class TorchProtocols(torch.optim.Optimizer):
     def _patch_step_function(self) -> None:
         """Keep torch from wrapping `step`, which runs its own hooks."""
 
-    def _has_step_hooks(self) -> bool:
-        return bool(
-            len(self._optimizer_step_pre_hooks)
-            or len(self._optimizer_step_post_hooks)
-            or not _SEES_GLOBAL_HOOKS
-            or len(_BASE._global_optimizer_pre_hooks)
-            or len(_BASE._global_optimizer_post_hooks)
-        )
 
-    def _save_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
-        return (
-            self._optimizer_state_dict_pre_hooks.values(),
-            self._optimizer_state_dict_post_hooks.values(),
-        )
+Hooks = Iterable[Callable[..., Any]]
 
-    def _load_hooks(self) -> tuple[Iterable[Callable[..., Any]], Iterable[Callable[..., Any]]]:
-        return (
-            self._optimizer_load_state_dict_pre_hooks.values(),
-            self._optimizer_load_state_dict_post_hooks.values(),
-        )
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        len(optimizer._optimizer_step_pre_hooks)
+        or len(optimizer._optimizer_step_post_hooks)
+        or not _SEES_GLOBAL_HOOKS
+        or len(_BASE._global_optimizer_pre_hooks)
+        or len(_BASE._global_optimizer_post_hooks)
+    )
+
+
+def save_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks, Hooks]:
+    """Those to run before `state_dict`, and after it."""
+    return (
+        optimizer._optimizer_state_dict_pre_hooks.values(),
+        optimizer._optimizer_state_dict_post_hooks.values(),
+    )
+
+
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[Hooks, Hooks]:
+    """Those to run before `load_state_dict`, and after it."""
+    return (
+        optimizer._optimizer_load_state_dict_pre_hooks.values(),
+        optimizer._optimizer_load_state_dict_post_hooks.values(),
+    )
 
 
 def unwrapped_by_schedulers(step: Function) -> Function:
@@ -104,63 +114,103 @@ def private_copy(function: Function, caller: Callable[..., Any]) -> Function:
 
 
 def register(owner: Any) -> str:
-    """A constant by which traced code can name `owner` to code that is not traced."""
+    """A constant by which traced code can name `owner`, which keeps it as its `token`."""
     keep_dynamo_out_of_our_groups()
-    token = f"optimizer {next(_serial_numbers)}"
+    token = f"owner {next(_serial_numbers)}"
     _owners[token] = owner
     return token
 
 
-def owner_of(token: str) -> Any:
-    return _owners[token]
+def while_tracing(method: Function) -> Function:
+    """Have Dynamo run a method of a registered object once, on the host, and record nothing.
+
+    Its arguments must be constants, and it returns a flag or None. Eager code just calls it.
+    """
+    return _bridged(method, lambda token, *constants: method(_owners[token], *constants))
 
 
-def call_while_tracing(token: str, method: str, *constants: Any) -> Any:
-    """Run a method of the real object once, when Dynamo reaches this call, and record nothing."""
-    return getattr(_owners[token], method)(*constants) or True
-
-
-def call_before_each_run(token: str, method: str) -> bool:
-    """In traced code: run a method of the real object now, and again before the graph's guards.
+def before_each_run(method: Function) -> Function:
+    """Like `while_tracing`, and the method runs again before the guards of each call.
 
     Whatever it brings up to date, the guards then see. If it raises, the graph is traced again,
     and the error reaches the caller from there.
     """
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.source import GlobalStateSource
 
-    _moves.happened = False
-    getattr(_owners[token], method)()
-    if _moves.happened:
-        _trace_again()
-    install_guard(GlobalStateSource().make_guard(_guard_that_calls(token, method)))
-    return True
+    def run_and_guard(token: str) -> None:
+        from torch._dynamo.guards import install_guard
+        from torch._dynamo.source import GlobalStateSource
+
+        _moves.happened = False
+        method(_owners[token])
+        if _moves.happened:
+            _trace_again(token)
+        install_guard(GlobalStateSource().make_guard(_guard_that_calls(token, method)))
+
+    return _bridged(method, run_and_guard)
+
+
+def _bridged(method: Function, on_host: Callable[..., Any]) -> Function:
+    def constant(token: str, *constants: Any) -> bool:
+        return bool(on_host(token, *constants))
+
+    def bridge(owner: Any, *constants: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return constant(owner.token, *constants)
+        return method(owner, *constants)
+
+    constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    bridge.__doc__ = method.__doc__
+    return cast(Function, bridge)
 
 
 def note_move() -> None:
-    """A tensor has been moved or replaced, so what Dynamo has traced so far may be out of date."""
+    """Say that a tensor has been moved or replaced, so that a trace in progress starts again."""
     _moves.happened = True
 
 
-def _trace_again() -> None:
+def review_inputs(token: str, objects: Callable[[list[Tensor]], bool]) -> None:
+    """While Dynamo traces: start again if a function `objects` to the finished graph's inputs."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+
+    def review(graph: torch.fx.GraphModule) -> None:
+        held = [node.target for node in graph.graph.nodes if node.op == "get_attr"]
+        inputs = [argument.example for argument in output.graphargs]
+        inputs += [*graph.parameters(), *(operator.attrgetter(name)(graph) for name in held)]
+        if objects([each for each in inputs if isinstance(each, Tensor)]):
+            _trace_again(token)
+
+    output.add_graph_finalizer(review)
+
+
+def _trace_again(token: str) -> None:
     from torch._dynamo.exc import RestartAnalysis
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    InstructionTranslator.current_tx().speculation_log.clear()
+    log = InstructionTranslator.current_tx().speculation_log  # it alone outlasts a restart
+    restarts = vars(log).setdefault("static_optim_restarts", [])
+    restarts.append(token)
+    if restarts.count(token) > _MOST_RESTARTS:
+        raise ValueError(
+            "Two optimizers with packed=True take a weight from each other, so one graph cannot "
+            "hold both steps. Give each weight to one of them, or leave one unpacked"
+        )
+    log.clear()
     raise RestartAnalysis
 
 
 @functools.lru_cache(maxsize=64)  # Dynamo installs equal guards once
-def _guard_that_calls(token: str, method: str) -> Callable[[Any, Any], None]:
+def _guard_that_calls(token: str, method: Callable[[Any], Any]) -> Callable[[Any, Any], None]:
     def run(frame_locals: Any) -> bool:
         try:
-            getattr(_owners[token], method)()
+            method(_owners[token])
         except Exception:
             return False
         return True
 
     def OPTIMIZER_IS_PREPARED(builder: Any, guard: Any) -> None:
-        add, text = builder.guard_manager.root.add_lambda_guard, [f"{token}: {method}() succeeds"]
+        add, text = builder.guard_manager.root.add_lambda_guard, [f"{token}: {method.__name__}()"]
         try:
             add(run, text, None)
         except TypeError:  # an older torch takes no stack
@@ -169,21 +219,21 @@ def _guard_that_calls(token: str, method: str) -> Callable[[Any, Any], None]:
     return OPTIMIZER_IS_PREPARED
 
 
-def can_write_lists(operator: str) -> bool:
+def can_write_lists(name: str) -> bool:
     """In traced code: whether this operator of ours, which writes to a list, is safe to call."""
-    return _TAKES_LISTS and _read_before_writing(operator)
+    return _TAKES_LISTS and _read_before_writing(name)
 
 
 @functools.cache
-@_optional(lambda operator: False, "a step takes longer to compile")
-def _read_before_writing(operator: str) -> bool:
+@_optional(lambda name: False, "a step takes longer to compile")
+def _read_before_writing(name: str) -> bool:
     """Have Inductor compute what reads the old values before it calls the operator.
 
     By itself it does so just after the call, from the new values.
     """
     from torch._inductor import graph, lowering, virtualized
 
-    overload = getattr(torch.ops.static_optim, operator).default
+    overload = getattr(torch.ops.static_optim, name).default
     call, finish_reads = (
         lowering.fallback_handler(overload),
         graph.GraphLowering.mark_buffer_mutated,
@@ -201,8 +251,6 @@ def _read_before_writing(operator: str) -> bool:
 
 # What torch.compiler.assume_constant_result does, without importing Dynamo.
 can_write_lists._dynamo_marked_constant = True  # type: ignore[attr-defined]
-call_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
-call_before_each_run._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def never_traced(function: Function) -> Function:
@@ -318,8 +366,11 @@ def implementation_offset() -> int:
     return fields.index(bytes(ctypes.c_void_p(tensor._cdata)))
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+@_optional(lambda tensor: 2**31, "small tensors are not packed")
+def tensors_on_storage(tensor: Tensor) -> int:
+    """How many tensors use this one's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` is a user too
 
 
 def version(tensor: Tensor) -> int:
@@ -336,5 +387,10 @@ def increment_versions(tensors: list[Tensor]) -> None:
 
 
 def own_parameters(module: object) -> dict[str, Any]:
-    """The table in which a module holds its parameters, or an empty one if it is no module."""
-    return getattr(module, "_parameters", {})
+    """The table in which a module holds its parameters, or an empty one if it has none."""
+    return table if isinstance(table := getattr(module, "_parameters", None), dict) else {}
+
+
+def own_modules(module: object) -> dict[str, Any]:
+    """Likewise for its children."""
+    return table if isinstance(table := getattr(module, "_modules", None), dict) else {}

@@ -41,7 +41,7 @@ def on_path(path, algorithm, params, **settings):
 
 
 def runner_names(optimizer):
-    schedules = optimizer._gather()[0].schedules()
+    schedules = optimizer._engine.prepare()[0].schedules()
     return {type(runner).__name__ for schedule in schedules for runner in schedule.runners}
 
 

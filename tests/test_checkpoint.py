@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import static_optim
-from static_optim.runtime.checkpoint import FORMAT_VERSION
+from static_optim.runtime.checkpoints.writing import FORMAT_VERSION
 from tests.fixtures import checkpoints, pickles
 
 

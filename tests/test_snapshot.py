@@ -66,7 +66,7 @@ def warmed_up(backend):
 def test_fresh_gradients_take_the_shortcut():
     optimizer, params = warmed_up("triton")
     set_gradients(params[:2], 2)
-    gradients = optimizer._gather()[1].tensors
+    gradients = optimizer._engine.prepare()[1].tensors
     addresses = gradient_addresses(gradients.params)
     assert list(addresses) == [param.grad.data_ptr() for param in params[:2]]
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import static_optim
+
 from . import blame
 
 Snapshot = dict[str, Tensor]
@@ -59,6 +61,10 @@ def _parts(value: Any, owners: dict[int, str]) -> Iterator[tuple[str, str | None
         yield from ((f"[{index}]", None, part) for index, part in enumerate(value))
     elif isinstance(value, Optimizer | SimpleNamespace) or _is_authors(type(value)):
         yield from ((f".{key}", None, part) for key, part in getattr(value, "__dict__", {}).items())
+    if isinstance(value, static_optim.Optimizer):  # its counters are properties
+        yield ".global_step", None, value.global_step
+        yield ".skipped_steps", None, value.skipped_steps
+        yield from [(".grad_norm", None, value.grad_norm)] * value.options.measures_norm
 
 
 def _is_authors(kind: type) -> bool:

@@ -1,6 +1,6 @@
 """One short file per algorithm. Importing one here exports it, and enrols it in the tests."""
 
-from static_optim.algorithms import hybrid
+from static_optim.algorithms import mixing
 from static_optim.algorithms.adadelta import Adadelta
 from static_optim.algorithms.adafactor import Adafactor
 from static_optim.algorithms.adagrad import Adagrad
@@ -28,7 +28,7 @@ from static_optim.algorithms.sophia import SophiaG
 from static_optim.runtime import optimizer
 
 _EXPORTED = {name: each for name, each in sorted(globals().items()) if isinstance(each, type)}
-hybrid.BY_NAME.update(
+mixing.BY_NAME.update(
     {name.lower(): each for name, each in _EXPORTED.items() if each is not Hybrid}
 )
 

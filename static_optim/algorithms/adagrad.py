@@ -35,6 +35,13 @@ class Adagrad(Optimizer):
     ) -> None:
         super().__init__(params, arguments(locals()), **options)
 
+    def share_memory(self) -> None:
+        """Move the sums into shared memory, so that forked workers add to the same ones."""
+        for group in self.param_groups:
+            for held in (self.state.get(param, {}) for param in group["params"]):
+                for name in held.keys() & {"sum", "sum_codes", "sum_scales"}:
+                    held[name].share_memory_()
+
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {"sum": State(group["initial_accumulator_value"], holds="second moment")}

@@ -112,4 +112,6 @@ class AdamW(Adam):
         eps_before_correction: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        if not options.pop("decoupled_weight_decay", True):  # type: ignore[typeddict-item]
+            raise ValueError("AdamW's weight decay is always decoupled: use Adam")
         super().__init__(params, decoupled_weight_decay=True, **arguments(locals()), **options)

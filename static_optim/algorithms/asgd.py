@@ -68,7 +68,7 @@ class ASGD(Optimizer):
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the averages in place of the weights, and restore the weights afterwards."""
-        slots = self._gather()[0].slots
+        slots = self._engine.prepare()[0].slots
         weights = [slot.param.detach().clone() for slot in slots]
         try:
             with torch.no_grad():

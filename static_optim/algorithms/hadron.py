@@ -34,6 +34,7 @@ class Hadron(Kronecker):
     """
 
     ranges = Kronecker.ranges | {"muon_momentum": FRACTION, "srm_gamma": NON_NEGATIVE}
+    preconditions = True
     optional = ("adjust_lr_fn", "ns_float32")
 
     def __init__(
@@ -63,8 +64,8 @@ class Hadron(Kronecker):
     @property
     def diagnostics(self) -> dict[str, dict[str, Tensor]]:
         """By layer name, `"rho"`: the last spectral residual, which each step overwrites."""
-        layers = self._statistics.recorders
-        return {layer.name: {"rho": self._state[layer.weight]["rho"]} for layer in layers}
+        layers, state = self._curvature.statistics.recorders, self._engine.store.state
+        return {layer.name: {"rho": state[layer.weight]["rho"]} for layer in layers}
 
     @staticmethod
     def check_group(group: Group) -> None:

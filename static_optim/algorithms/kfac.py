@@ -37,6 +37,7 @@ class KFAC(Kronecker):
     """
 
     ranges = Kronecker.ranges | {"momentum": NON_NEGATIVE}
+    preconditions = True
 
     def __init__(
         self,

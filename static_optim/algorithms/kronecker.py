@@ -47,6 +47,10 @@ class Kronecker(LayerOptimizer):
         return declared
 
     @staticmethod
+    def statistics_period(settings: Group) -> int:
+        return settings["TCov"]
+
+    @staticmethod
     def take_statistics(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         """A rule that runs before each step, for layers that have no gradient too."""
         if "input_factor" not in state:

@@ -52,7 +52,8 @@ class ScheduleFreeAdamW(AveragingOptimizer):
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
-        scalars = dict.fromkeys(("lr_max", "weight_sum"), State(shape=()))
+        wide = torch.float64 if param.is_cpu or param.is_cuda else None
+        scalars = {"lr_max": State(shape=()), "weight_sum": State(shape=(), dtype=wide)}
         return {"z": State("param"), "exp_avg_sq": SECOND_MOMENT, **scalars}
 
     @staticmethod
@@ -68,9 +69,21 @@ class ScheduleFreeAdamW(AveragingOptimizer):
         root = (1 - beta2**t).rsqrt() * square.sqrt()
         update = grad / (root + hp["eps"]) + l2_penalty(param, hp)
         param = param + (share * (z - param) + lr * (beta1 * (1 - share) - 1) * update)
-        scalars = {"lr_max": lr_max, "weight_sum": weight_sum}
+        scalars = {"lr_max": lr_max, "weight_sum": _summed(state, weight)}
         return param, {"z": z - lr * update, "exp_avg_sq": square, **scalars}
 
     @staticmethod
     def average(state: Tensors, hp: Hyperparameters) -> tuple[Tensor, Tensor]:
         return state["z"], 1 - 1 / hp["betas"][0]
+
+
+def _summed(state: Tensors, weight: Tensor) -> Tensor:
+    """The sum with this step's weight. Where there is no float64, it grows in rarer, larger terms.
+
+    A single term would be rounded away after 2^24 steps. These keep it within 2^-13 of the sum.
+    """
+    held, step = state["weight_sum"], state["step"]
+    if held.dtype == torch.float64:
+        return held + weight
+    stride = (step.to(held.dtype) / 2**13).floor().to(step.dtype) + 1
+    return torch.where(step % stride == 0, held + stride.to(held.dtype) * weight, held)

@@ -43,7 +43,8 @@ class Sinkhorn(Optimizer):
         correction: float = 0.18,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, arguments(locals()) | {"weight_decay": 0.0}, **options)
+        weight_decay = options.pop("weight_decay", 0.0)  # type: ignore[typeddict-item]
+        super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
     def check_group(group: Group) -> None:

@@ -1,6 +1,7 @@
 """Sophia with the Gauss-Newton-Bartlett estimate (Liu et al., arXiv 2305.14342)."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch.nn import functional as F
 from static_optim import torch_private
 from static_optim.authoring import *
 from static_optim.program.slots import Control, Gradients
-from static_optim.runtime.plan import Plan
-from static_optim.runtime.side_stream import SideStream
+from static_optim.runtime.engine import Engine
+from static_optim.runtime.planning.jobs import Job, with_rule
+from static_optim.runtime.planning.plan import Plan
+from static_optim.runtime.plugins import Extension, Plugins
+from static_optim.runtime.store.side_stream import SideStream
 
 
 def _estimate(grad: Tensor, state: Tensors, hp: Hyperparameters) -> Tensor:
@@ -46,9 +50,6 @@ class SophiaG(Optimizer):
         "bs": POSITIVE,
         "eps": POSITIVE,
     }
-
-    _may_lack_hessian = True
-    _has_scheduled = False
 
     def __init__(
         self,
@@ -85,10 +86,6 @@ class SophiaG(Optimizer):
         return Direction((mean / curvature).clamp(-1, 1), hp["lr"], new, decoupled_decay(hp))
 
     @staticmethod
-    def _estimating(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-        return param, {"hessian": _estimate(grad, state, hp)}
-
-    @staticmethod
     def sampled_label_loss(logits: Tensor) -> Tensor:
         """The mean cross-entropy against labels drawn from `logits`, whose last axis is classes."""
         logits = logits.reshape(-1, logits.shape[-1]).float()
@@ -101,8 +98,7 @@ class SophiaG(Optimizer):
         Pass `grad_scaler` if the loss was scaled. With it, or with `skip_nonfinite`, an estimate
         that has overflowed is dropped.
         """
-        self._on_host("_warn_after_scheduling")
-        self._update_hessian(grad_scaler, overlap=False)
+        self._estimates.take(self._engine, grad_scaler, is_scheduled=False)
 
     def schedule_hessian_update(self, grad_scaler: "torch.amp.GradScaler | None" = None) -> None:
         """`update_hessian`, overlapping later work in eager CUDA.
@@ -110,62 +106,88 @@ class SophiaG(Optimizer):
         The gradients may be set to None at once. Any other write to them must follow a call of
         this optimizer, such as `zero_grad(set_to_none=False)`, which waits for the update.
         """
-        self._on_host("_note_scheduling")
-        self._update_hessian(grad_scaler, overlap=not is_dynamo_compiling())
+        self._estimates.take(self._engine, grad_scaler, is_scheduled=True)
 
-    def _update_hessian(self, grad_scaler: "torch.amp.GradScaler | None", overlap: bool) -> None:
-        self._on_host("_note_hessian")
-        plan, gradients = self._begin("_estimating")
+    def _plug_in(self, plugins: Plugins) -> None:
+        super()._plug_in(plugins)
+        self._estimates = Estimates()
+        plugins.extensions.append(self._estimates)
+
+    @staticmethod
+    def _check_as_role(group: Group) -> None:
+        if group["hessian_interval"] is None:
+            raise ValueError("Hybrid has no update_hessian(), so SophiaG needs hessian_interval")
+
+
+def _estimating(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+    return param, {"hessian": _estimate(grad, state, hp)}
+
+
+ESTIMATE = Job("estimate", lambda slot: with_rule(slot, _estimating), is_in_step=False)
+
+
+class Estimates(Extension):
+    """Takes in estimates between steps, and warns of a run that has none."""
+
+    jobs = (ESTIMATE,)
+
+    def __init__(self) -> None:
+        self.token = torch_private.register(self)
+        self._may_lack_hessian, self._has_scheduled, self._needs_calls = True, False, False
+
+    def take(
+        self, engine: Engine, scaler: "torch.amp.GradScaler | None", is_scheduled: bool
+    ) -> None:
+        self._note_estimate(is_scheduled)
+        (plan, gradients), counters = engine.begin(ESTIMATE), engine.counters
         with torch.no_grad():
             unscale = skip = None
-            if grad_scaler is not None:
-                unscale = 1 / grad_scaler.scale(torch.ones_like(self.grad_norm)).reshape(())
-            if grad_scaler is not None or self.options.skip_nonfinite:
-                squares = plan.sum_of_squares(gradients, Control(self._clock, unscale, None, None))
-                skip = None if squares is None else ~squares.isfinite()
-            control = Control(self._clock, unscale, skip, unscale)
-            if overlap and SideStream.can_serve(plan.params):
-                held = gradients._replace(tensors=list(gradients.tensors))  # past zero_grad()
-                self._side_stream.start(
-                    self.global_step.device, plan.apply, held, control, "_estimating"
+            if scaler is not None:
+                unscale = 1 / scaler.scale(torch.ones_like(counters.grad_norm)).reshape(())
+            if scaler is not None or plan.skips_nonfinite:
+                squares = plan.sum_of_squares(
+                    gradients, Control(counters.clock, unscale, None, None)
                 )
+                skip = None if squares is None else ~squares.isfinite()
+            control = Control(counters.clock, unscale, skip, unscale)
+            if is_scheduled and not is_dynamo_compiling() and SideStream.can_serve(plan.params):
+                held = gradients._replace(tensors=list(gradients.tensors))  # past zero_grad()
+                device = counters.global_step.device
+                engine.store.side_stream.start(device, plan.apply, held, control, ESTIMATE)
             else:
-                plan.apply(gradients, control, "_estimating")
+                plan.apply(gradients, control, ESTIMATE)
 
-    # Without an estimate Sophia is sign-momentum, and nothing else would show it.
+    def check_step(self, groups: list[Any]) -> None:
+        if self._may_lack_hessian:
+            self._needs_calls = any(group["hessian_interval"] is None for group in groups)
 
-    def _update(self, plan: Plan, gradients: Gradients, control: Control) -> None:
-        self._on_host("_warn_without_hessian")
-        super()._update(plan, gradients, control)
+    def update(
+        self, proceed: Callable[[], None], plan: Plan, gradients: Gradients, control: Control
+    ) -> None:
+        self._warn_without_hessian()
+        proceed()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._on_host("_note_hessian")  # the run that saved it has had its warning
+    def loaded(self) -> None:
+        self._may_lack_hessian = False  # the run that saved it has had its warning
 
-    def _on_host(self, method: str) -> None:
-        torch_private.call_while_tracing(self._token, method)
-
-    def _note_hessian(self) -> None:
-        self._may_lack_hessian = False
-
-    def _note_scheduling(self) -> None:
-        self._has_scheduled = True
-
-    def _warn_after_scheduling(self) -> None:
-        if self._has_scheduled:
+    @torch_private.while_tracing
+    def _note_estimate(self, is_scheduled: bool) -> None:
+        if self._has_scheduled and not is_scheduled:
             warnings.warn(
                 "update_hessian() after schedule_hessian_update() takes in a second estimate. If "
                 "it is there to wait for the first, remove it: SophiaG waits by itself.",
                 stacklevel=5,
             )
-        self._has_scheduled = False
+        self._may_lack_hessian, self._has_scheduled = False, is_scheduled
 
+    @torch_private.while_tracing
     def _warn_without_hessian(self) -> None:
-        if self._may_lack_hessian and any(g["hessian_interval"] is None for g in self._groups):
+        """Say that the step is sign-momentum, which nothing else would show."""
+        if self._may_lack_hessian and self._needs_calls:
             warnings.warn(
                 "SophiaG has no Hessian estimate yet, so this step is sign-momentum. Call "
                 "update_hessian() before the first step and every few after, "
                 "or set hessian_interval.",
-                stacklevel=5,
+                stacklevel=9,
             )
         self._may_lack_hessian = False

@@ -1,5 +1,6 @@
 """The path that works everywhere: the rule as written, for one parameter after another."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from static_optim.program.memory import is_ordinary
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.program.update import advance, write
-from static_optim.rules.algorithm import Tensors
+from static_optim.rules.algorithm import Hyperparameters, Rule, Tensors, Update
 from static_optim.rules.primitives import context
 from static_optim.rules.state import PARAM
 
@@ -68,7 +69,30 @@ def _memory(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else None
 
 
-class GatheringRunner(PlainRunner):
+class UntracedRunner(PlainRunner):
+    """For a rule that cannot be traced. It may write in place, so it is given copies."""
+
+    def __init__(self, slots: list[Slot], program: None) -> None:
+        tasks = [slot.task._replace(rule=_on_copies(slot.task.rule)) for slot in slots]
+        slots = [replace(slot, task=task) for slot, task in zip(slots, tasks, strict=True)]
+        super().__init__(slots, program)
+
+
+def _on_copies(rule: Rule) -> Rule:
+    def guarded(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
+        state.update({name: tensor.clone() for name, tensor in state.items()})
+        return rule(param.clone(), grad.clone(), state, {k: _copy(v) for k, v in hp.items()})
+
+    return guarded
+
+
+def _copy(setting: Any) -> Any:
+    if type(setting) is tuple:
+        return tuple([_copy(part) for part in setting])
+    return setting.clone() if isinstance(setting, Tensor) else setting
+
+
+class GatheringRunner(UntracedRunner):
     """For a sharded rule that cannot be traced: each rank runs it whole, and keeps its own part."""
 
     def __init__(self, slots: list[Slot], program: None) -> None:

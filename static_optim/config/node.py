@@ -164,7 +164,8 @@ class Node:
         if isinstance(self.value, Real | str) and not isinstance(self.value, bool):
             with suppress(ValueError, OverflowError):
                 number = float(self.value)
-        if not math.isfinite(number):
+        is_measuring = self.path.lower().endswith("max_grad_norm") and number == math.inf
+        if not (math.isfinite(number) or is_measuring):
             self.fail(f"expected a finite number such as 0.001 or 1e-3, got {self._summary()}")
         if kind is int and not number.is_integer():
             self.fail(f"expected a whole number, got {self._summary()}")

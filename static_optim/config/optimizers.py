@@ -1,12 +1,13 @@
 """Turns ModelZoo's optimizer block into one of our classes and its arguments."""
 
+import functools
 import inspect
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from static_optim.algorithms import exported
+from static_optim.algorithms import Hybrid, exported
 from static_optim.config.node import Node
 from static_optim.interop.checkpoints import CEREBRAS_LAMB, NO_TRUST_RATIO
 from static_optim.options import Options
@@ -75,12 +76,8 @@ def read_optimizer(name: str, block: Node) -> tuple[str, type[Optimizer], dict[s
     classes = {prefix + n: cls for prefix in ("", "Static") for n, cls in exported().items()}
     name = block.choose(name, classes, "optimizer")
     form = _CEREBRAS_FORMS.get(name, _Form())
-    defaults, options = defaults_of(classes[name]), typing.get_type_hints(Options)
-    types = typing.get_type_hints(classes[name].__init__) | options
-    argument_for = {key: key for key in defaults | options} | {
-        "learning_rate": "lr",
-        **form.renamed,
-    }
+    defaults, types = defaults_of(classes[name]), _types_of(classes[name])
+    argument_for = {key: key for key in types} | {"learning_rate": "lr", **form.renamed}
 
     arguments = {key: value for key, value in form.defaults.items() if key != "lr"}
     given: dict[str, Node] = {}
@@ -98,9 +95,50 @@ def read_optimizer(name: str, block: Node) -> tuple[str, type[Optimizer], dict[s
             argument = argument_for[key]
             if given.setdefault(argument, node) is not node:
                 node.fail(f"it sets the same thing as {given[argument].path}")
-            arguments[argument] = node.read(types[argument])
+            is_nested = issubclass(classes[name], Hybrid) and argument in _HYBRIDS_BLOCKS
+            read = _HYBRIDS_BLOCKS[argument](node) if is_nested else node.read(types[argument])
+            arguments[argument] = read
 
     for key, default in defaults.items():
         if default is inspect.Parameter.empty and key not in arguments:
             block.fail(f"it needs {key!r}")
     return name, classes[name], arguments
+
+
+def _types_of(optimizer: type[Optimizer]) -> dict[str, Any]:
+    """The annotation of each keyword that the constructor takes, the shared options included."""
+    hints = typing.get_type_hints(optimizer.__init__)
+    return {key: hints[key] for key in defaults_of(optimizer)} | typing.get_type_hints(Options)
+
+
+def _read_arguments(name: str, block: Node) -> dict[str, Any]:
+    """The arguments that Hybrid is to give one of our algorithms."""
+    types = _types_of(exported()[name])
+    fields = block.fields([*types, "learning_rate"])
+    if (
+        "learning_rate" in fields
+        and fields.setdefault("lr", rate := fields.pop("learning_rate")) is not rate
+    ):
+        rate.fail(f"it sets the same thing as {fields['lr'].path}")
+    return {key: node.read(types[key]) for key, node in fields.items()}
+
+
+def _read_choice(node: Node) -> Any:
+    """An algorithm's name, or that with its arguments. A dict config may also give a class."""
+    if isinstance(node.value, type) or (
+        isinstance(node.value, Mapping) and any(isinstance(key, type) for key in node.value)
+    ):
+        return node.value
+    given, block = node.named_block("algorithm")
+    name = block.choose(given, exported(), "algorithm")
+    return given if isinstance(node.value, str) else {given: _read_arguments(name, block)}
+
+
+_HYBRIDS_BLOCKS: dict[str, Callable[[Node], Any]] = {
+    **dict.fromkeys(("embeddings", "matrices", "others"), _read_choice),
+    **{
+        name.lower(): functools.partial(_read_arguments, name)
+        for name in ("Sinkhorn", "Muon", "AdamW")
+    },
+    "routing": lambda node: {glob: _read_choice(each) for glob, each in node.entries().items()},
+}

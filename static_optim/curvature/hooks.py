@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +12,37 @@ from torch.utils.hooks import RemovableHandle
 from static_optim.curvature.geometry import Dense, Geometry, geometry_of
 from static_optim.curvature.layers import Layer
 from static_optim.curvature.recorder import Recorder
-from static_optim.torch_private import call_while_tracing
+
+
+class Listener(Protocol):
+    """What hooks report to. Dynamo runs these methods on the host."""
+
+    def follow_model(self, is_traced: bool) -> None: ...
+    def warn_of_substituted_weight(self) -> None: ...
 
 
 class Hook:
     """The hook of one module. It does nothing while it has no recorder."""
 
-    def __init__(self, geometry: Geometry | None = None, optimizer_token: str = "") -> None:
-        self.geometry, self.optimizer_token = geometry, optimizer_token
+    def __init__(self, geometry: Geometry | None = None, listener: Listener | None = None) -> None:
+        self.geometry, self.listener = geometry, listener
         self.recorder: Recorder | None = None
         self.weight_was: tuple[Any, ...] = ()
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
     ) -> Tensor:
-        if self.geometry is None or not (module.training and torch.is_grad_enabled()):
+        if self.geometry is None or self.listener is None:
+            return output
+        if not (module.training and torch.is_grad_enabled()):
             return output
         weight = cast(Tensor, module.weight)
         if not isinstance(weight, nn.Parameter):
             if weight.requires_grad:
-                call_while_tracing(self.optimizer_token, "_warn_of_substituted_weight")
+                self.listener.warn_of_substituted_weight()
             return output
         if is_dynamo_compiling() or self.weight_was != _describe(weight):
-            call_while_tracing(self.optimizer_token, "_follow_model", is_dynamo_compiling())
+            self.listener.follow_model(is_dynamo_compiling())
         if self.recorder is None or not weight.requires_grad:
             return output
         inputs, mask = args[0] if args else next(iter(kwargs.values())), None
@@ -51,11 +59,11 @@ class Hook:
 class Hooks:
     """One optimizer's hooks. They leave the model when this object goes, at the latest."""
 
-    def __init__(self, layers: Iterable[Layer], optimizer_token: str) -> None:
+    def __init__(self, layers: Iterable[Layer], listener: Listener) -> None:
         self.by_layer: dict[Layer, list[Hook]] = {}
         self.handles: list[RemovableHandle] = []
         for layer in layers:
-            self.by_layer[layer] = [Hook(geometry_of(m), optimizer_token) for m in layer.modules]
+            self.by_layer[layer] = [Hook(geometry_of(m), listener) for m in layer.modules]
             for module, hook in zip(layer.modules, self.by_layer[layer], strict=True):
                 # First in line, so that other hooks have not yet changed the output.
                 handle = module.register_forward_hook(hook, with_kwargs=True, prepend=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from static_optim.backends import gathering
-from static_optim.curvature.hooks import Hooks
+from static_optim.curvature.hooks import Hooks, Listener
 from static_optim.curvature.layers import SIDES, Layer, LayerReport
 from static_optim.curvature.recorder import Recorder, Sums
 from static_optim.curvature.replicas import Replicas
@@ -27,26 +27,28 @@ class Statistics:
         return list(dict.fromkeys(x for x in self.found.values() if isinstance(x, Layer)))
 
     def index(self) -> None:
-        """A model may have replaced its parameters with converted copies."""
+        """Map parameters to layers anew, since the model may have replaced them."""
         self.layer_of = {p: x for x in self.layers() for p in (x.weight, x.bias) if p is not None}
 
-    def feed(self, layer: Layer, slot: Slot, clock: Clock, product: Callable[..., Tensor]) -> None:
+    def feed(
+        self, layer: Layer, slot: Slot, clock: Clock, product: Callable[..., Tensor]
+    ) -> Recorder:
         """Give the layer a recorder, whose sums the slot's rule then finds in its state."""
         factors = [slot.state[f"{side}_factor"] for side in SIDES]
         recorder = self.recorders.get(layer)  # kept if possible, with what it has staged
         if recorder is None or not recorder.fits(factors):
             recorder = self.recorders[layer] = Recorder(factors, clock, product)
-        recorder.period = slot.settings.constants["TCov"]
         slot.state.update(recorder.stand_ins if recorder.transient else recorder.sums()._asdict())
         slot.borrowed = Sums._fields
+        return recorder
 
-    def connect(self, token: str) -> None:
+    def connect(self, listener: Listener) -> None:
         layers = self.layers()
         self.recorders = {x: self.recorders[x] for x in layers if x in self.recorders}
         if self.hooks is not None and list(self.hooks.by_layer) != layers:
             self.hooks.remove()
             self.hooks = None
-        self.hooks = self.hooks or Hooks(layers, token)
+        self.hooks = self.hooks or Hooks(layers, listener)
         self.hooks.connect(self.recorders)
         self.are_checked = False
 

@@ -151,7 +151,7 @@ class HostClock(Clock):
 
     def __init__(self, count: Tensor) -> None:
         super().__init__(count)
-        self._calls, self._token = 0, torch_private.register(self)
+        self._calls, self.token = 0, torch_private.register(self)
         self._periods: list[int] = []
         # Traced code reads and sets only flags: a number would be compiled into the graph.
         self.has_stepped = self._captures_phase = False
@@ -167,11 +167,10 @@ class HostClock(Clock):
         return tuple(calls % period == 0 for period in self._periods)
 
     def known_due(self, period: int) -> bool | None:
-        if is_dynamo_compiling():
-            torch_private.call_while_tracing(self._token, "_note", period)
-            torch_private.call_before_each_run(self._token, "_settle")
-            return None if self.has_stepped else getattr(self, f"_due_{period}")
         self._note(period)
+        if is_dynamo_compiling():
+            self._settle()
+            return None if self.has_stepped else getattr(self, f"_due_{period}")
         is_one_graph = self.is_replayed or (self._is_captured() and not self._captures_phase)
         return (
             None if is_one_graph or torch_private.is_intercepted() else self.calls() % period == 0
@@ -182,9 +181,9 @@ class HostClock(Clock):
             self.is_replayed |= self._is_captured() and not self._captures_phase
             self._calls += 1
             return
-        torch_private.call_before_each_run(self._token, "_settle")
+        self._settle()
         if self.has_stepped:
-            torch_private.call_while_tracing(self._token, "_refuse_another_step")
+            self._refuse_another_step()
         self.has_stepped = True
 
     @contextmanager
@@ -195,13 +194,16 @@ class HostClock(Clock):
         finally:
             self._calls, self._captures_phase = calls, False
 
+    @torch_private.while_tracing
     def _refuse_another_step(self) -> None:
         raise RuntimeError("specialize=True allows one step in a compiled graph")
 
+    @torch_private.while_tracing
     def _note(self, period: int) -> None:
         if period not in self._periods:
             self._periods.append(period)
 
+    @torch_private.before_each_run
     def _settle(self) -> None:
         self.restart(self._calls + self.has_stepped)
         for period in self._periods:

@@ -1,20 +1,29 @@
-"""Many tensors as views of one buffer, so that an operator on it serves them all."""
+"""Many tensors in one buffer, so that an operator on it serves them all.
+
+Each tensor keeps a storage of its own, which is a slice of the buffer's. To pickle, safetensors and
+Accelerate it is then separate. So it is to a compiler, whose graph must not take both.
+"""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from static_optim import torch_private
-from static_optim.program.memory import is_dense, memory_order
+from static_optim.program.memory import is_dense, is_ordinary, memory_order
 from static_optim.rules.codes import BLOCK, scales_shape
 
 GRAD = "<grad>"
 _WIDTHS = (1024, 256, 64, 32, 16, 8)
 Form = Literal["elements", "scales", "own"]  # the shape of what a buffer holds for each tensor
+_ALIGNMENT = 16  # bytes, which Inductor takes for granted at the start of a storage
+
+# For each slice, the storage of its buffer. It outlasts plans, so that the next can reuse it.
+_wholes: "weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]" = weakref.WeakKeyDictionary()
 
 
 class Pack:
@@ -45,6 +54,7 @@ class Pack:
         self.buffers: dict[str, Tensor] = {}
         self.aliases: dict[Any, Tensor] = {}
         self.has_state = False
+        self._slices: dict[str, list[UntypedStorage]] = {}  # a plan knows them by their addresses
         self.numels, self.lengths = (torch.tensor(x, device=device) for x in (numels, lengths))
         self.owners = self.filled = None
         self.first_rows = torch.tensor(self.starts, device=device)
@@ -59,28 +69,30 @@ class Pack:
         ]
 
     def hold(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> None:
-        """Make `tensors` themselves views of a buffer, unless they are already.
+        """Move `tensors` themselves into a buffer, unless they lie in one already.
 
-        The buffer is new otherwise, since the caller may still have views of an earlier one.
+        The buffer is new otherwise, since the caller may still have parts of an earlier one.
         """
-        if not self.finds(name, tensors, form):
+        if not (all(map(is_packed, tensors)) and self.finds(name, tensors, form)):
             shape, places = self._layout(tensors[0], form)
             self.buffers[name] = buffer = tensors[0].new_ones(shape)  # a rule may divide by padding
             for tensor, place in zip(tensors, places, strict=True):
-                tensor.data = buffer.as_strided(*place).copy_(tensor.detach())
+                tensor.data = _part_of(buffer, *place).copy_(tensor.detach())
             torch_private.note_move()
+        self._slices[name] = [tensor.untyped_storage() for tensor in tensors]
 
     def finds(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> bool:
         """Whether `tensors` lie as this pack would lay them. If so, it takes their buffer."""
         shape, places = self._layout(tensors[0], form)
         storage, dtype = tensors[0].untyped_storage(), tensors[0].dtype
-        found = storage.nbytes() == math.prod(shape) * dtype.itemsize and all(
-            (tensor.shape, tensor.stride(), tensor.storage_offset()) == place
-            and (tensor.dtype, tensor.untyped_storage().data_ptr()) == (dtype, storage.data_ptr())
+        whole = _wholes.get(storage, storage)
+        found = whole.nbytes() == math.prod(shape) * dtype.itemsize and all(
+            (tensor.shape, tensor.stride(), tensor.dtype) == (*place[:2], dtype)
+            and tensor.data_ptr() == whole.data_ptr() + place[2] * dtype.itemsize
             for tensor, place in zip(tensors, places, strict=True)
         )
         if found and name not in self.buffers:
-            self.buffers[name] = tensors[0].new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
+            self.buffers[name] = tensors[0].new_empty(0).set_(whole, 0, shape)  # type: ignore[call-overload]
         return found
 
     def alias(self, name: str, view: Tensor) -> Tensor:
@@ -88,7 +100,7 @@ class Pack:
         return self.aliases.setdefault((name, view.shape, view.stride()), view.data)
 
     def new_views(self, name: str, dtype: torch.dtype) -> list[Tensor]:
-        """Zeros in the parameters' shapes."""
+        """Zeros in the parameters' shapes, as true views of the buffer."""
         self.buffers[name] = buffer = self.numels.new_zeros((self.rows, self.width), dtype=dtype)
         return [buffer.as_strided(*place).data for place in self._places]
 
@@ -102,6 +114,34 @@ class Pack:
         place = first.shape, _contiguous(first.shape)
         offsets = [row * first.numel() for row in range(self.count)]
         return (self.count, first.numel()), [(*place, offset) for offset in offsets]
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Whether the tensor lies in a pack's buffer."""
+    return tensor.untyped_storage() in _wholes and not (tensor.is_cpu and tensor.is_shared())
+
+
+def can_move(tensor: Tensor, aliases: int = 0) -> bool:
+    """Whether no other process, library or tensor uses its memory, but for so many `aliases`."""
+    if not is_ordinary(tensor) or (tensor.is_cpu and tensor.is_shared()):
+        return False
+    is_torchs = tensor.untyped_storage().resizable() or is_packed(tensor)
+    return is_torchs and torch_private.tensors_on_storage(tensor) <= 1 + aliases
+
+
+def taken_twice(tensors: Iterable[Tensor]) -> set[int]:
+    """The addresses of the buffers that are among `tensors` both whole and in part."""
+    storages = [tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)]
+    in_part = {_wholes[each].data_ptr() for each in storages if each in _wholes}
+    return in_part & {each.data_ptr() for each in storages if each not in _wholes}
+
+
+def _part_of(buffer: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    whole, size = buffer.untyped_storage(), buffer.element_size()
+    lead = offset % (_ALIGNMENT // size)
+    storage = whole[(offset - lead) * size : (offset + math.prod(shape)) * size]
+    _wholes[storage] = whole
+    return buffer.new_empty(0).set_(storage, lead, shape, strides)
 
 
 def _width(numels: list[int], least: int) -> int:

@@ -1,7 +1,10 @@
 """A group's numbers as a tensor on a device, where a compiled graph can read them."""
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -11,17 +14,24 @@ from static_optim.rules.algorithm import Hyperparameters
 from static_optim.rules.curve import Curve
 from static_optim.rules.ranges import Ranges
 
-_serial_numbers = itertools.count()
+_VALUES = (NoneType, str, bytes, Number, Enum, torch.dtype, torch.device)
+_DEFINITIONS = (type, FunctionType, BuiltinFunctionType)
 
 
+@dataclass(eq=False)
 class Computed:
     """In place of a position in the vector: a curve, which the graph works out by itself."""
 
-    def __init__(self, curve: Curve, factor: float) -> None:
-        self.curve, self.factor, self._serial = curve, factor, next(_serial_numbers)
+    curve: Curve
+    factor: float
 
-    def __repr__(self) -> str:
-        return f"curve {self._serial}"  # programs are cached under this text
+
+@dataclass(frozen=True)
+class _Identity:
+    """A key for one object as one owner has it. Another may be given it in a changed state."""
+
+    ids: tuple[int, int]
+    objects: tuple[Any, Any] = field(compare=False)  # so that the ids stay theirs
 
 
 class DeviceSettings:
@@ -47,6 +57,24 @@ class DeviceSettings:
         self.constants: dict[str, Any] = {}
         # Settings given as tensors are read at each step, since their owner may write in place.
         self.tensors: dict[int, Tensor] = {}
+
+    @property
+    def has_curves(self) -> bool:
+        return bool(self._curves)
+
+    def key(self) -> Hashable:
+        """Equal for settings under which a rule does the same, whatever their numbers are."""
+        return self._key_of(self.constants), tuple(self.positions.items())
+
+    def _key_of(self, flag: Any) -> Hashable:
+        if isinstance(flag, float):
+            return float, flag.hex()  # tells -0.0 from 0.0, and takes NaN for NaN
+        if isinstance(flag, _VALUES + _DEFINITIONS):
+            return type(flag), flag
+        if isinstance(flag, tuple | list | set | frozenset | dict):
+            parts = flag.items() if isinstance(flag, dict) else flag
+            return type(flag), *map(self._key_of, parts)
+        return _Identity((id(flag), id(self)), (flag, self))
 
     def write(self, name: str, value: Any, group: Mapping[str, Any]) -> bool:
         """Send one setting to the device. Returns whether a traced rule still reads it right."""

@@ -42,6 +42,7 @@ class Slot:
     row: int = 0
     shared: tuple[str, ...] = ()  # scalars that are the same for all the algorithm's slots
     replicas: Any = None  # the axis of the ranks that share its costly work
+    is_movable: bool = False  # nobody would notice if its state went into a pack
 
     @property
     def size(self) -> int:

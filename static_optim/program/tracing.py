@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class _Signature:
     stored: tuple[tuple[str, torch.dtype, Shape | None], ...]  # None for the parameter's shape
     device: torch.device
     lowerings: Lowerings
-    flags: str
+    flags: Hashable
     settings: DeviceSettings = field(compare=False)
 
 
@@ -71,7 +71,7 @@ def trace(
         for name, tensor in {PARAM: slot.param, **slot.state}.items()
     )
     settings, shape = slot.settings, tuple(slot.param.shape)
-    flags = repr((settings.constants, settings.positions, torch.get_default_dtype()))
+    flags = settings.key(), torch.get_default_dtype()
     signature = _Signature(
         slot.task, stored, device or slot.param.device, lowerings, flags, settings
     )

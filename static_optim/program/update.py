@@ -35,7 +35,9 @@ def advance(
     if hp["maximize"]:
         grad = -grad
 
-    param, changed = task.rule(before[PARAM], grad, dict(state), hp)
+    given = dict(state)  # a rule ported from torch.optim may assign to it
+    param, changed = task.rule(before[PARAM], grad, given, hp)
+    state.update({name: given[name] for name in state if name != STEP and name in given})
 
     after: Tensors = {}
     for name, value in {**state, **changed, PARAM: param}.items():

@@ -1,5 +1,7 @@
 """What an algorithm supplies."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -102,12 +104,29 @@ def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> di
             name: checked(name, group.get(name), allowed)
             for name, allowed in algorithm.ranges.items()
         }
-        for name in MASKS if follows_direction(algorithm) else ():  # a rule may have its own use
+        for name in flags_of(algorithm):  # type: ignore[arg-type]
             check_flag(name, group.get(name))
         algorithm.check_group({**group, **{name: at_start(x) for name, x in numbers.items()}})
     except ValueError as error:
         raise ValueError(f"{algorithm.__name__}, {where}: {error}") from None
     return numbers
+
+
+@functools.lru_cache(maxsize=256)
+def flags_of(algorithm: type[Algorithm]) -> tuple[str, ...]:
+    """The settings that are true or false, as the constructors' signatures say."""
+    taken: dict[str, inspect.Parameter] = {}
+    for base in algorithm.__mro__[: algorithm.__mro__.index(Algorithm)]:
+        if inspect.isfunction(constructor := vars(base).get("__init__")):
+            taken = dict(inspect.signature(constructor).parameters) | taken
+    flags = [
+        name
+        for name, argument in taken.items()
+        if argument.annotation in (bool, bool | None, "bool", "bool | None")
+        or (argument.annotation is argument.empty and isinstance(argument.default, bool))
+    ]
+    masks = MASKS if follows_direction(algorithm) else ()  # a rule may have its own use for them
+    return "maximize", *flags, *masks
 
 
 def arguments(local_names: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,15 @@ class Curve(ABC):
 
     def __deepcopy__(self, memo: Any) -> "Curve":
         return self  # it is frozen, and a copy would be compiled anew
+
+    def _refuse_arithmetic(self, *operands: Any) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} is a curve, which the step works out by itself, so a scheduler "
+            "cannot scale it. Give the optimizer a number, and leave the schedule to the scheduler"
+        )
+
+    __mul__ = __rmul__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse_arithmetic
+    __truediv__ = __float__ = _refuse_arithmetic
 
     def factor(self, group: Mapping[str, Any]) -> float:
         """What its values are multiplied by in this parameter group."""

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from static_optim.rules.primitives import primitive, signs
@@ -29,6 +28,8 @@ class Direction(NamedTuple):
         return kept - self.rate * self.tensor, self.state
 
 
+_LARGEST_GAIN = 1000  # or the few rows of a table that have gradients would take huge steps
+
 # As primitives, the masks show in a program. So one that a rule leaves out can be refused.
 
 
@@ -36,7 +37,7 @@ class Direction(NamedTuple):
 def cautious(direction: Direction, param: Tensor, grad: Tensor) -> Direction:
     """Move only the weights whose gradient agrees, and those further (arXiv 2411.16085)."""
     agrees = (direction.tensor * signs(grad) > 0).to(grad.dtype)
-    share = torch.where(agrees.sum() == 0, 1.0, agrees.mean())
+    share = agrees.mean().clamp(min=1 / _LARGEST_GAIN)
     return Direction(direction.tensor * agrees, direction.rate / share, *direction[2:])
 
 

@@ -1,5 +1,7 @@
 """Pieces of an update that many algorithms share, and the way to put one around any algorithm."""
 
+import copyreg
+from abc import ABCMeta
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -41,6 +43,17 @@ def decoupled_decay(hp: Hyperparameters) -> Tensor:
     return hp["lr"] * hp["weight_decay"]
 
 
+class _Wrapper(ABCMeta):
+    """The type of what `wrap` makes. No module holds such a class, so a pickle wraps anew."""
+
+    def reduced(cls) -> Any:
+        operands = vars(cls).get("_wrapped")
+        return cls.__qualname__ if operands is None else (wrap, operands)
+
+
+copyreg.pickle(_Wrapper, _Wrapper.reduced)
+
+
 def wrap(algorithm: Wrapped, part: Part) -> Wrapped:
     """A subclass of `algorithm` whose direction passes through `part`."""
 
@@ -48,7 +61,8 @@ def wrap(algorithm: Wrapped, part: Part) -> Wrapped:
         return part(direction_of(algorithm, param, grad, state, hp), param, grad)
 
     members: dict[str, Any] = {"direction": staticmethod(direction), "__module__": __name__}
+    members["_wrapped"] = algorithm, part
     if not follows_direction(algorithm):
         members["rule"] = vars(Algorithm)["rule"]
     prefix = "".join(filter(str.isalnum, getattr(part, "__name__", "wrapped").title()))
-    return cast(Wrapped, type(prefix + algorithm.__name__, (algorithm,), members))
+    return cast(Wrapped, _Wrapper(prefix + algorithm.__name__, (algorithm,), members))

@@ -79,6 +79,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
 
 
 def check_flag(name: str, value: Any) -> None:
-    """Text such as "false" would count as true."""
-    if isinstance(value, str | list | tuple | dict):
+    """Refuse anything but true, false and None. Text such as "false" would count as true."""
+    is_opaque = isinstance(value, Tensor) and not value.is_cpu  # reading it would wait
+    if not is_opaque and (isinstance(value, Sequence) or value not in (None, False, True)):
         raise ValueError(f"{name} must be True or False, got {value!r}")

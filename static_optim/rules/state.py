@@ -57,5 +57,12 @@ class State:
         if self.holds not in (None, *get_args(Contents)):
             raise ValueError(f"holds must be one of {get_args(Contents)}, got {self.holds!r}")
 
+    def stored_shape(self, param: Tensor) -> tuple[int, ...]:
+        """The shape of the tensor that holds it beside `param`.
+
+        One number has shape `(1,)`, because XLA recompiles when a 0-d tensor is 0 or 1.
+        """
+        return tuple(param.shape) if self.shape is None else tuple(self.shape) or (1,)
+
 
 MOMENT, SECOND_MOMENT = State(holds="moment"), State(holds="second moment")

@@ -1,33 +1,39 @@
-"""The base class of every optimizer, and its step."""
+"""The base class of every optimizer: torch's interface and our public methods, over an engine."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from static_optim import torch_private
-from static_optim.backends.dtensor.sharing import require_alike
+from static_optim.options import DEFAULTS, FIXED, Configuration, Options
 from static_optim.program.clock import HostClock
-from static_optim.program.slots import Control, Gradients
-from static_optim.runtime import members
-from static_optim.runtime.dispatch import Path
+from static_optim.rules.algorithm import Algorithm, Group, checked_settings
+from static_optim.rules.direction import MASKS
+from static_optim.runtime import counters
+from static_optim.runtime.bridge import TracedGroup
+from static_optim.runtime.checkpoints import reading, writing
+from static_optim.runtime.control import LossScale
+from static_optim.runtime.engine import Engine
 from static_optim.runtime.graphed import Graphed
-from static_optim.runtime.plan import MEASURE, RULE, Plan, clear_gradients
-from static_optim.runtime.saving import Saving
+from static_optim.runtime.planning.dispatch import Path
+from static_optim.runtime.plugins import OneAlgorithm, Plugins
 from static_optim.runtime.scaling import asking_scaler
+from static_optim.runtime.store.allocation import assign
+
+_TAKEN_SETTINGS = frozenset(("t", "params", "param_names", *writing.STAMP))
 
 
-class Optimizer(Saving):
+class Optimizer(Algorithm, torch_private.TorchProtocols):
     """A `torch.optim.Optimizer` whose step is one static graph.
 
     A subclass supplies a constructor, `ranges`, `declare`, and `direction` or `rule`.
-
-    Attributes:
-        global_step: The number of steps taken, skipped ones not counted.
-        skipped_steps: The number of steps skipped for non-finite gradients.
-        grad_norm: The last step's gradient norm, after unscaling and before clipping. It is
-            measured only with `max_grad_norm` or `skip_nonfinite`.
 
     >>> import torch, static_optim.authoring as authoring
     >>> class SignSGD(authoring.Optimizer):
@@ -39,147 +45,69 @@ class Optimizer(Saving):
     tensor([0.7500])
     """
 
-    def _start(self) -> None:
-        super()._start()
-        self._own_step = torch_private.private_copy(Optimizer._observed_step, Optimizer.step)
+    _engine: Engine
+    _own_step: Callable[[Any, Any], Any]
 
-    @torch_private.unwrapped_by_schedulers
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. Returns what `closure` returns."""
-        return self._own_step(self, closure)
+    # Building
 
-    def _observed_step(self, closure: Callable[[], Any] | None) -> Any:
-        # Dynamo skips a frame that does not name torch, so `torch.compiler` is spelled out.
-        profiling = not torch.compiler.is_dynamo_compiling() and torch_private.is_profiling()
-        if profiling or self._has_step_hooks():
-            return _step_with_hooks(self) if closure is None else _step_with_hooks(self, closure)
-        return self._step(closure)
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Options]
+    ) -> None:
+        name = type(self).__name__
+        if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+            raise TypeError(f"{name} got unexpected keyword arguments {unknown}")
+        for key in _TAKEN_SETTINGS.intersection(defaults):
+            raise ValueError(f"{name} has a setting {key!r}, and that name is taken: rename it")
+        configuration = Configuration(**options)
+        settings = {"maximize": configuration.maximize, **defaults}
+        settings |= checked_settings(type(self), settings, "arguments")
+        switches = {key: settings.pop(key, None) for key in self.optional}
+        switches |= {key: True for key in MASKS if getattr(configuration, key)}
+        _assemble(self, configuration, settings)
+        super().__init__(params, settings | {k: v for k, v in switches.items() if v is not None})
+        self._engine.take_options_from_groups()
+        self._engine.start({})
+        self.defaults.update(self.options.unlike(DEFAULTS) | self.defaults)
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        plan, gradients = self._begin()
-        if not gradients.regular and all([grad is None for grad in gradients.tensors]):  # noqa: C419
-            torch_private.call_while_tracing(self._token, "_report_idle_step")
-        with torch.no_grad():
-            control = self._control(plan, gradients)
-            self._clock.begin_step(control.skip)
-            self._update(plan, gradients, control)
-            if control.skip is None:
-                self.global_step.add_(1)
-            else:
-                skipped = control.skip.to(self.global_step.device, torch.int32)
-                self.global_step.add_(1 - skipped)
-                self.skipped_steps.add_(skipped)
-            self._clock.end_step(control.skip)
-        return loss
+    def _plug_in(self, plugins: Plugins) -> None:
+        """Add to what the engine is built with. An override calls its parent's first."""
 
-    def _report_idle_step(self) -> None:
-        if params := self._gather()[0].params:
-            self._locations.report_idle_step(params)
+    @staticmethod
+    def _check_as_role(group: Group) -> None:
+        """Raise `ValueError` if the group's rule cannot do without this class's extensions."""
 
-    def _update(self, plan: Plan, gradients: Gradients, control: Control) -> None:
-        """Apply the rule. An algorithm with other work in its step extends this."""
-        plan.apply(gradients, control)
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
+        self._engine.add_group(param_group)
 
-    def _begin(self, job: str = RULE) -> tuple[Plan, Gradients]:
-        """`_gather`, for a step or another rule that is about to write to the state."""
-        if is_dynamo_compiling():
-            torch_private.call_while_tracing(self._token, "_will_compile", job)
-            torch_private.call_before_each_run(self._token, "_prepare_to_run")
-            traced: Any = self._plans.current
-            return traced, traced.traced_gradients(self._token)
-        plan, gradients = self._gather()
-        plan.follow_shardings()
-        if not plan.has_run:
-            self._loans.recall_initial()
-            if any(self._state[param].is_initial() for param in plan.params):
-                for member in members.survey(self, enumerate(plan.groups))[0]:
-                    members.refresh(self, member)
-            for param in plan.params:
-                self._state[param].mark_used()
-            plan.has_run = True
-        return plan, gradients
+    def preinitialize(self) -> None:
+        """Check the groups, and give each trainable parameter its state, where it now lies.
 
-    def _will_compile(self, job: str) -> None:
-        self._plans.compiled_jobs |= {RULE, MEASURE, job}
-
-    def _prepare_to_run(self) -> None:
-        self._expect_tracing()
-        plan = self._begin()[0]
-        self._clock.follow(self.global_step)
-        plan.prepare_to_run(self._plans.compiled_jobs)
-        self._mark_static(plan)
-
-    def _look_at_trace(self) -> str:
-        plan: Any = self._plans.current
-        return "touched" if torch_private.are_any_traced(plan.packed) else "untouched"
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """If so, GradScaler hands the step `grad_scale` and `found_inf`, and does not wait.
-
-        The gradients then stay scaled, which is sound only if no other code runs in the step.
+        State that exists keeps its values. A step does the same when it finds the model moved,
+        cast or unfrozen.
         """
-        scaler, given = asking_scaler()
-        if scaler is not None:
-            self._unwrapped()._meet_scaler(scaler)
-        own_step = getattr(self.step, "__func__", None) is Optimizer.step
-        return given is self and own_step and not self._has_step_hooks()
+        if (engine := self._engine).has_started:
+            engine.store.catch_up()
+            engine.store.expect_replacement(engine.store.groups)
+            engine.replan()
 
-    def _meet_scaler(self, scaler: "torch.amp.GradScaler") -> None:
-        """For an algorithm that has seen scaled gradients outside the step."""
+    def follow(self, model: nn.Module) -> None:
+        """Keep training whichever parameters `model` holds under the names that ours have in it.
 
-    def _control(self, plan: Plan, gradients: Gradients) -> Control:
-        """Decide how to scale the gradients and whether to skip, without reading any value."""
-        options, device = self.options, self.global_step.device
-        # torch.amp.GradScaler sets these two for the length of a step.
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        unscale = None if scale is None else scale.to(device).reshape(()).reciprocal()
-        skip = (
-            None if found_inf is None else plan.on_any_rank(found_inf.to(device).reshape(()) != 0)
-        )
-        control = Control(self._clock, unscale, None, unscale)
-        squares = plan.sum_of_squares(gradients, control) if options.measures_norm else None
-        if squares is None:
-            return control if skip is None else Control(self._clock, unscale, skip, unscale)
+        Call it before the model replaces them, as sharding and `load_state_dict(assign=True)` do.
+        Afterwards is early enough if the groups have names, or hold just `model.parameters()`.
 
-        norm, multiplier = squares.sqrt().to(device), unscale
-        self.grad_norm.copy_(norm.reshape(1))
-        if options.max_grad_norm is not None:
-            clip = (options.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-            multiplier = clip if unscale is None else unscale * clip
-        if options.skip_nonfinite:
-            skip = ~norm.isfinite() if skip is None else skip | ~norm.isfinite()
-        return Control(self._clock, multiplier, skip, unscale)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Under `packed=True`, gradients are filled with zeros whatever `set_to_none` says."""
-        # torch's own breaks the graph.
-        if not is_dynamo_compiling():
-            if not set_to_none or self.options.packed:
-                self._side_stream.join()
-            if self._owes_state:  # on XLA, state younger than the gradients costs a compile
-                self._follow_parameters(moves=False)
-        groups = self.param_groups
-        # If the plan is out of date, the next step adopts whatever gradients it finds.
-        if self.options.packed and (is_dynamo_compiling() or self._plans.find(groups)):
-            self._plans.current.zero_grad(self._token, set_to_none)  # type: ignore[union-attr]
-            return
-        for group in groups:
-            clear_gradients(group["params"], set_to_none)
-
-    def graphed(self, iteration: Callable[[], Any]) -> Callable[[], Any]:
-        """`iteration` replayed as CUDA graphs, one with the periodic work and one without.
-
-        It must call `step()` once, and read its batch from tensors that stay in place. What it
-        returns is overwritten by the next call. This needs `specialize=True`.
+        >>> import torch, static_optim
+        >>> optimizer = static_optim.AdamW((model := torch.nn.Linear(4, 2)).parameters())
+        >>> optimizer.follow(model)
+        >>> model.bias = torch.nn.Parameter(torch.zeros(2))
+        >>> optimizer.param_groups[0]["params"][1] is model.bias
+        True
         """
-        if not (isinstance(self._clock, HostClock) and self.global_step.is_cuda):
-            raise ValueError("graphed() needs specialize=True, and parameters on a GPU")
-        return Graphed(iteration, self._clock)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"follow needs a torch.nn.Module, got {type(model).__name__}")
+        self._engine.store.follow_model(model)
 
     def share_matrix_work(self, process_group: "torch.distributed.ProcessGroup | None") -> None:
         """Divide orthogonalisations and eigenbases among data-parallel ranks. None ends that.
@@ -187,16 +115,119 @@ class Optimizer(Saving):
         All the ranks must call this, and then have the same gradients at each step, as they do
         under DistributedDataParallel. A copy of the optimizer does not inherit it.
         """
-        if process_group is not None:
-            params = [param for group in self.param_groups for param in group["params"]]
-            require_alike(params, process_group)
-        before, self._unwrapped()._sharing_group = self._sharing_group, process_group
-        self._plans.clear()
-        try:
-            self.preinitialize()
-        except ValueError:
-            self._unwrapped()._sharing_group = before
-            raise
+        self._engine.share_matrix_work(process_group)
+
+    # Attributes
+
+    @property
+    def param_groups(self) -> list[Any]:
+        engine = self._engine
+        if not is_dynamo_compiling():
+            return engine.store.groups
+        engine.bridge.prepare_to_read()
+        plan = engine.plans.current
+        # A tuple, because an edit of the list would come after the step in the graph.
+        groups = [TracedGroup(plan, engine.bridge, index) for index in range(len(plan.origins))]
+        return tuple(groups)  # type: ignore[return-value]
+
+    @param_groups.setter
+    @torch_private.never_traced
+    def param_groups(self, groups: list[Any]) -> None:
+        self._engine.store.replace_groups(groups)
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[Any, Any]:
+        engine = self._engine
+        if is_dynamo_compiling():
+            engine.bridge.prepare_to_read()
+        else:
+            engine.store.side_stream.join()
+            engine.store.provide_if_deferred()
+        return engine.store.state
+
+    @state.setter
+    def state(self, state: dict[Any, Any]) -> None:
+        self._engine.store.replace_state(state, keeps_origin=self._engine.has_started)
+
+    @property
+    def options(self) -> Configuration:
+        """The shared options as they were given. The groups hold those that are in force."""
+        return self._engine.surveyor.options
+
+    @options.setter
+    def options(self, options: Configuration) -> None:
+        if not isinstance(options, Configuration):
+            raise TypeError(f"options is static_optim's own attribute, and cannot be {options!r}")
+        changes = options.unlike(self.options, tuple(each.name for each in fields(options)))
+        for name in changes.keys() & FIXED:
+            raise ValueError(f"{name} cannot change once the optimizer is built: build a new one")
+        for settings in (self.defaults, *self.param_groups):
+            settings.update(changes)
+        self._engine.surveyor.options = options
+
+    @property
+    def global_step(self) -> Tensor:
+        """The number of steps taken, skipped ones not counted."""
+        return self._engine.counters.global_step
+
+    @global_step.setter
+    def global_step(self, count: int | Tensor) -> None:
+        _set_counter(self._engine.counters, self.global_step, count)
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """The number of steps skipped for gradients that were not finite."""
+        return self._engine.counters.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int | Tensor) -> None:
+        _set_counter(self._engine.counters, self.skipped_steps, count)
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The last step's gradient norm, after unscaling and before clipping.
+
+        It is measured only with `max_grad_norm` or `skip_nonfinite`, and is NaN otherwise.
+        """
+        return self._engine.counters.grad_norm
+
+    @grad_norm.setter
+    def grad_norm(self, norm: float | Tensor) -> None:
+        assign(self.grad_norm, norm)
+
+    # Stepping
+
+    @torch_private.unwrapped_by_schedulers
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` returns."""
+        return self._own_step(self, closure)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients. Under `packed=True` they become zeros, even with `set_to_none`."""
+        self._engine.zero_grad(set_to_none)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells GradScaler to hand the step `grad_scale` and `found_inf`, and not to wait.
+
+        The gradients then stay scaled, which is sound only if no other code runs in the step.
+        """
+        scaler, given = asking_scaler()
+        for extension in () if scaler is None else self._engine.extensions:
+            extension.meet_scaler(scaler)  # type: ignore[arg-type]
+        own_step = getattr(self.step, "__func__", None) is Optimizer.step
+        return given is self and own_step and not torch_private.has_step_hooks(self)
+
+    def graphed(self, iteration: Callable[[], Any]) -> Callable[[], Any]:
+        """`iteration` replayed as CUDA graphs, one with the periodic work and one without.
+
+        It must call `step()` once, and read its batch from tensors that stay in place. What it
+        returns is overwritten by the next call. This needs `specialize=True`.
+        """
+        clock = self._engine.counters.clock
+        if not (isinstance(clock, HostClock) and self.global_step.is_cuda):
+            raise ValueError("graphed() needs specialize=True, and parameters on a GPU")
+        return Graphed(iteration, clock)
 
     # Looking inside
 
@@ -205,18 +236,115 @@ class Optimizer(Saving):
 
         With `device="cuda"`, what would happen on a GPU. That needs neither a GPU nor Triton.
         """
-        return self._gather()[0].paths(None if device is None else torch.device(device))
+        return self._engine.prepare()[0].paths(None if device is None else torch.device(device))
 
     def state_names_to_sparsify(self) -> list[str]:
         """The state that is aligned with each of its weights, and that a mask should cover too."""
+        self._engine.prepare()
         masked: dict[str, bool] = {}
-        for member in members.survey(self, enumerate(self._gather()[0].groups))[0]:
+        for member in self._engine.store.survey().members:
             for name, spec in member.specs.items():
                 if spec.shape is None:
                     masked[name] = masked.get(name, True) and spec.aligned
         return [name for name in masked if masked[name]]
 
+    # Saving and copying
 
-_step_with_hooks = torch.optim.Optimizer.profile_hook_step(
-    lambda optimizer, closure=None: optimizer._step(closure)
-)
+    def state_dict(self) -> dict[str, Any]:
+        before_hooks, after_hooks = torch_private.save_hooks(self)
+        for hook in before_hooks:
+            hook(self)
+        saved = writing.state_dict(self._engine.store, self._engine.counters.saved())
+        for hook in after_hooks:
+            saved = hook(self, saved) or saved
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load our checkpoint, or torch's of the same algorithm. A refusal changes nothing."""
+        before_hooks, after_hooks = torch_private.load_hooks(self)
+        for hook in before_hooks:
+            state_dict = dict(state_dict)
+            state_dict = hook(self, state_dict) or state_dict
+        engine = self._engine
+        engine.mixture.check_ready()
+        engine.store.catch_up()
+        try:
+            with engine.store.platform.allocating():
+                engine.check_checkpoint(checkpoint := reading.read(engine.store, state_dict))
+        except ValueError as error:
+            is_foreign = isinstance(error, reading.AnotherAlgorithm)
+            advice = engine.store.platform.advice_on_foreign_checkpoint() if is_foreign else ""
+            name = type(self).__name__
+            raise ValueError(f"{name} cannot load this checkpoint: {error}{advice}") from None
+        engine.load(checkpoint)
+        for hook in after_hooks:
+            hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        engine = self._engine
+        engine.store.catch_up()
+        own = {"options": self.options, **engine.counters.saved(), **engine.mixture.pickled()}
+        return super().__getstate__() | own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Make a copy, or replace the groups and state of this optimizer, as wrappers do."""
+        state, is_copy = dict(state), "_engine" not in vars(self)
+        counts = {name: state.pop(name) for name in counters.SAVED if name in state}
+        options, settings = state.pop("options", None), state.pop("_own_defaults", None)
+        if is_copy:
+            _assemble(self, options, dict(state["defaults"]) if settings is None else settings)
+        engine, had_key = self._engine, "differentiable" in state.get("defaults", ())
+        tables = {name: state.pop(name) for name in ("param_groups", "state") if name in state}
+        had_key |= "differentiable" in vars(self).get("defaults", ())
+        super().__setstate__(state)
+        if not had_key:
+            del self.defaults["differentiable"]  # torch has just added it; it is an option here
+        self.param_groups = tables.get("param_groups", self.param_groups)
+        self.state = tables.get("state", engine.store.state)
+        engine.surveyor.given_shapes.update(
+            p.shape for p in engine.store.params() if not is_lazy(p)
+        )
+        if not is_copy:
+            for name, count in counts.items():
+                setattr(self, name, count)
+            engine.admit_all()
+            return
+        for each in (self.defaults, *self.param_groups):  # an earlier release kept options apart
+            each.update({k: v for k, v in options.unlike(DEFAULTS).items() if k not in each})
+        engine.store.own_state()
+        engine.start(counts)
+
+
+def _assemble(optimizer: Optimizer, options: Configuration, settings: dict[str, Any]) -> None:
+    optimizer._plug_in(plugins := Plugins(OneAlgorithm(optimizer, settings)))
+    optimizer._engine = Engine(options, plugins)
+    optimizer._own_step = torch_private.private_copy(_observed_step, Optimizer.step)
+
+
+def _set_counter(owner: counters.Counters, counter: Tensor, count: int | Tensor) -> None:
+    if count is not counter:  # as after `+=`
+        assign(counter, count)
+    owner.restart_clock(owner.saved())
+
+
+def _observed_step(optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+    """The step, inside torch's hooks and profiler range if there are any."""
+    # Dynamo skips a frame that does not name torch, so `torch.compiler` is spelled out.
+    profiling = not torch.compiler.is_dynamo_compiling() and torch_private.is_profiling()
+    if not (profiling or torch_private.has_step_hooks(optimizer)):
+        return _step(optimizer, closure)
+    return _step_with_hooks(optimizer) if closure is None else _step_with_hooks(optimizer, closure)
+
+
+def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    loss = None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+    # torch.amp.GradScaler sets these two for the length of a step.
+    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    optimizer._engine.step(LossScale(scale, found_inf))
+    return loss
+
+
+_step_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)

@@ -8,8 +8,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from static_optim.rules.ranges import Range
-from static_optim.runtime.groups import ParamGroup
 from static_optim.runtime.optimizer import Optimizer
+from static_optim.runtime.store.groups import ParamGroup
 from static_optim.schedules.curves import Curve
 
 Function = Callable[[int], float]
@@ -99,7 +99,7 @@ def _groups_with(key: str, optimizer: torch.optim.Optimizer) -> list[dict[str, A
     def varies(group: dict[str, Any]) -> bool:
         if not isinstance(optimizer, Optimizer):
             return key in group
-        allowed = optimizer._algorithm_of(group).ranges.get(key)
+        allowed = optimizer._engine.mixture.algorithm_of(group).ranges.get(key)
         return isinstance(allowed, Range) and allowed.low < allowed.high
 
     return list(filter(varies, optimizer.param_groups))

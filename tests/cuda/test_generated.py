@@ -102,7 +102,7 @@ def test_each_group_gets_its_own_settings():
 
 
 def test_lambs_second_pass_reads_the_new_moments_and_not_the_gradient():
-    program = trace(Lamb(parameters())._gather()[0].slots[0])
+    program = trace(Lamb(parameters())._engine.prepare()[0].slots[0])
     first, second = stages.split(program)
     assert [set(stage.sweeps[0].stores) for stage in (first, second)] == [
         {"exp_avg", "exp_avg_sq"},

@@ -10,7 +10,7 @@ from torch import nn
 from static_optim import SOAP, Adafactor, Hadron, Muon, Sinkhorn
 from static_optim.backends import halves
 from static_optim.rules import eigenbasis, matrices
-from static_optim.runtime import dispatch
+from static_optim.runtime.planning import dispatch
 from static_optim_backends import cuda
 from static_optim_backends.cuda import products, symmetric, tracking
 from tests import formulas

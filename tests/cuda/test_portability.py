@@ -22,9 +22,13 @@ def compile_8_bit_kernels_for_rocm():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from static_optim.runtime import dispatch
+    from static_optim.runtime.planning import dispatch
 
-    slot = AdamW([nn.Parameter(torch.ones(64, 64))], state_dtype=torch.int8)._gather()[0].slots[0]
+    slot = (
+        AdamW([nn.Parameter(torch.ones(64, 64))], state_dtype=torch.int8)
+        ._engine.prepare()[0]
+        .slots[0]
+    )
     program = dispatch._program(slot, cuda.primitives() + cuda.IN_KERNELS, torch.device("cuda"))
     last = cuda.generate(program, torch.float32, cuda.check(slot, program)).stages[-1][1][-1]
     function = fused._compiled(last.source, last.warps, torch.device("cpu"))._function
@@ -57,7 +61,9 @@ def test_periodic_work_whose_kernel_does_not_compile_falls_back(monkeypatch, req
     monkeypatch.setattr(cuda, "_rejected", {})
     monkeypatch.setattr(launch.GeneratedKernel, "_compile", fail)
     if DEVICE == "cpu":  # "auto" would never try the interpreter
-        monkeypatch.setattr("static_optim.runtime.dispatch._require_kernels", only_if_asked)
+        monkeypatch.setattr(
+            "static_optim.runtime.planning.dispatch._require_kernels", only_if_asked
+        )
     with pytest.warns(match="PassManager.*take longer"):
         weights = run("auto")
     torch.testing.assert_close(weights, run("plain"), rtol=1e-2, atol=1e-4)
@@ -98,7 +104,7 @@ def test_allowing_fp16_accumulation_midway_changes_no_result(algorithm, compiles
 
 def test_a_plan_takes_no_float16_product_once_those_may_sum_in_float16(matmul):
     def narrow_dtypes():
-        (schedule,) = optimizer._gather()[0].schedules()
+        (schedule,) = optimizer._engine.prepare()[0].schedules()
         nodes = [node for runner in schedule.runners for node in runner.program.nodes]
         return {dtype for node in nodes for dtype in getattr(node.op, "narrow_dtypes", None) or ()}
 

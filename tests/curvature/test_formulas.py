@@ -77,7 +77,7 @@ def test_diagnostics_hold_each_layers_rho():
 
 
 def test_layers_of_one_shape_are_batched_without_mixing(monkeypatch):
-    monkeypatch.setattr("static_optim.runtime.dispatch.STACKED", 60)  # two at a time
+    monkeypatch.setattr("static_optim.runtime.planning.dispatch.STACKED", 60)  # two at a time
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(5, 5, bias=False) for _ in range(5))).double()
     settings = {"lr": 0.03, "TCov": 1, "TInv": 1, "muon_momentum": 0.9, "srm_gamma": 0.5}

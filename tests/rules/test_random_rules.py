@@ -30,7 +30,7 @@ def states_after_a_step(rule, path):
     if path == "compiled":
         compile_counted(optimizer.step, "eager")[0]()
     else:
-        stacks = path != "packs" or program_for_a_pack(optimizer._gather()[0].slots[0])
+        stacks = path != "packs" or program_for_a_pack(optimizer._engine.prepare()[0].slots[0])
         assert runner_names(optimizer) == {RUNNERS[path if stacks else "lists"]}, optimizer.paths()
         optimizer.step()
     return [optimizer.state[param] for param in params]
@@ -58,7 +58,7 @@ def test_the_rules_use_every_operator():
     used = set()
     for rule in map(random_rule, range(COUNT)):
         optimizer = rule.algorithm([torch.nn.Parameter(rule.examples[0][0].clone())])
-        nodes = trace(optimizer._gather()[0].slots[0]).of_kind(Kind.POINTWISE)
+        nodes = trace(optimizer._engine.prepare()[0].slots[0]).of_kind(Kind.POINTWISE)
         used |= {node.op.overloadpacket.__name__ for node in nodes}
     assert OPERATORS.keys() - used <= {
         "expand",

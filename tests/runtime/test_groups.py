@@ -10,7 +10,7 @@ from torch import nn
 
 import static_optim
 from static_optim import SGD, AdamW
-from static_optim.runtime.plans import Plans
+from static_optim.runtime.planning.cache import Plans
 from static_optim_checks import exported_optimizers
 from tests.support import (
     DEVICE,

@@ -16,7 +16,7 @@ from torch_xla.distributed import spmd
 from torch_xla.experimental import distributed_checkpoint as planners
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-from static_optim.runtime import allocation
+from static_optim.runtime.store import allocation
 from static_optim_backends import xla
 from static_optim_checks.subject import Training
 from tests.xla.common import (

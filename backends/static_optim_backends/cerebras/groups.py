@@ -8,7 +8,7 @@ from torch import Tensor
 
 from static_optim.program.settings import DeviceSettings
 from static_optim.rules.ranges import Range, Ranges
-from static_optim.runtime.groups import ParamGroup
+from static_optim.runtime.store.groups import ParamGroup
 
 
 class CerebrasGroup(ParamGroup):
@@ -39,11 +39,6 @@ class CerebrasGroup(ParamGroup):
     def new_settings(self, ranges: Ranges, device: torch.device) -> DeviceSettings:
         on_wafer = cstorch.use_cs() and device == cstorch.current_torch_device()
         return _GraphSettings(ranges, device) if on_wafer else super().new_settings(ranges, device)
-
-
-def for_cerebras_backend(kind: type[ParamGroup]) -> type[ParamGroup]:
-    """An algorithm may have a kind of group of its own, as Hybrid does."""
-    return CerebrasGroup if kind is ParamGroup else type(kind.__name__, (CerebrasGroup, kind), {})
 
 
 def _is_cast(value: Any, original: Any) -> bool:

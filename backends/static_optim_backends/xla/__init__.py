@@ -4,25 +4,7 @@ It is the only package of the backends that touches private names of torch_xla.
 """
 
 from static_optim_backends.xla.calls import Called
-from static_optim_backends.xla.narrowing import variable as narrowing_variable
-from static_optim_backends.xla.sharding import (
-    is_marked,
-    is_spmd,
-    replica_count,
-    replicate,
-    shard_like,
-    shardings,
-    sum_over_replicas,
-)
+from static_optim_backends.xla.platform import Xla
+from static_optim_backends.xla.sharding import is_spmd, replica_count, sum_over_replicas
 
-__all__ = [
-    "Called",
-    "is_marked",
-    "is_spmd",
-    "narrowing_variable",
-    "replica_count",
-    "replicate",
-    "shard_like",
-    "shardings",
-    "sum_over_replicas",
-]
+__all__ = ["Called", "Xla", "is_spmd", "replica_count", "sum_over_replicas"]

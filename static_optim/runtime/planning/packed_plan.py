@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
 from static_optim.program.packs import GRAD
 from static_optim.program.slots import FixedGradients, Gradients
-from static_optim.runtime import packing
-from static_optim.runtime.plan import Plan, clear_gradients, outline
+from static_optim.runtime.planning import packing
+from static_optim.runtime.planning.plan import Plan, clear_gradients, outline
 
 # The gradients that plans have made. Unlike a caller's, a later plan may keep or drop them.
 _ours: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -22,7 +21,7 @@ class PackedPlan(Plan):
 
     def _pack(self, compiles: bool) -> None:
         self._dense([param.grad for param in self.params])
-        self._packs = packing.pack_weights_and_state(self.slots)
+        self._packs = packing.pack_weights_and_state(self.slots, self.idle)
         for param in self.params:
             if not param.requires_grad and id(param.grad) in _ours:  # frozen since it was packed
                 param.grad = None
@@ -68,17 +67,17 @@ class PackedPlan(Plan):
         self._fingerprint = self._watch and self._watch.fingerprint(groups, self._buffers)
         return self._fixed
 
-    def traced_gradients(self, token: str) -> Gradients:
-        if _are_touched(token):
-            return super().traced_gradients(token)
+    def traced_gradients(self, are_touched: bool) -> Gradients:
+        if are_touched:
+            return super().traced_gradients(are_touched)
         assert self.signature
         tensors: list[Tensor | None] = [None] * len(self.params)
         for index in self.listed:
             tensors[index] = self.slots[index].param.grad
         return Gradients(tensors, True)
 
-    def zero_grad(self, token: str, set_to_none: bool) -> None:
-        if is_dynamo_compiling() and _are_touched(token):
+    def zero_grad(self, set_to_none: bool, are_touched: bool) -> None:
+        if are_touched:
             clear_gradients(self.packed, False)
         else:
             for buffer in self._gradient_buffers:
@@ -86,13 +85,8 @@ class PackedPlan(Plan):
         clear_gradients(self._unpacked, set_to_none)
 
 
-def _are_touched(token: str) -> bool:
-    """Dynamo need not look at what lies in a pack, unless the traced code may have replaced it."""
-    return torch_private.call_while_tracing(token, "_look_at_trace") == "touched"
-
-
 def _adopt(params: list[Tensor], views: list[Tensor]) -> int:
-    """Returns how many had strayed. Their own memory is left alone: it may be DDP's."""
+    """Make the views the gradients again, and count the strays. Their memory may be DDP's."""
     strays = [pair for pair in zip(params, views, strict=True) if pair[0].grad is not pair[1]]
     given = {view: param.grad for param, view in strays if param.grad is not None}
     with torch.no_grad():

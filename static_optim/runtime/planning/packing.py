@@ -2,21 +2,21 @@
 
 import contextlib
 import functools
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.backends.dtensor.layout import is_dtensor
 from static_optim.backends.packed import program_for_a_pack
 from static_optim.program.graph import Kind, Program, Unsupported
-from static_optim.program.memory import is_ordinary, memory_order
-from static_optim.program.packs import Pack
+from static_optim.program.memory import is_ordinary, memory_order, turns
+from static_optim.program.packs import Pack, is_packed
 from static_optim.program.slots import Slot
 from static_optim.program.tracing import trace
 from static_optim.rules.state import PARAM, STEP
-from static_optim.runtime import dispatch
+from static_optim.runtime.planning import dispatch
 
 # Unasked, only state is packed, and only where that spares work for each of many small tensors.
 FEWEST = 16
@@ -28,24 +28,15 @@ IN_THE_CACHE = 2**18  # the elements of an eager pack on the CPU
 LARGEST = 2**30  # a compiler then indexes with 32 bits
 
 
-def check_packable(param: Tensor, sharder: str | None) -> None:
-    if is_dtensor(param) or sharder:
-        raise ValueError(f"packed=True must own its memory, and so must {sharder or 'a DTensor'}")
-    if not (is_ordinary(param) or param.is_meta):
-        raise ValueError(
-            "packed=True needs an ordinary tensor on a CPU or a GPU, "
-            f"not a {type(param).__name__} on {param.device}"
-        )
-
-
 def pack_small_state(slots: list[Slot], compiles: bool) -> None:
+    """Pack the state of small tensors, where there are enough that are alike."""
     if any(slot.turn for slot in slots):
         return
     chosen = [
         slot
         for slot in slots
         if is_ordinary(slot.param) and (compiles or slot.param.is_cpu)
-        if slot.param.is_contiguous() and _owns_its_state(slot)
+        if slot.param.is_contiguous() and slot.is_movable
         if 0 < slot.param.numel() < (_small_for_a_compiler(slot) if compiles else dispatch.TINY)
     ]
     if not compiles and len(chosen) < FEWEST:
@@ -57,11 +48,6 @@ def pack_small_state(slots: list[Slot], compiles: bool) -> None:
         own = [slot for slot in own if 2 * slot.param.nbytes <= GATHERED_BYTES]
         for part in alone + dispatch.parts(own, [s.param.nbytes for s in own], GATHERED_BYTES):
             _pack_state(part, program)
-
-
-def _owns_its_state(slot: Slot) -> bool:
-    own = [tensor for name, tensor in slot.state.items() if name not in slot.borrowed]
-    return not any(map(torch_private.is_view, own))  # of another's buffer
 
 
 def _small_for_a_compiler(slot: Slot) -> float:
@@ -87,7 +73,7 @@ def pack_scalars(slots: list[Slot]) -> None:
     kinds: dict[Any, list[Slot]] = {}
     for slot in sorted(slots, key=lambda slot: slot.precedence):
         is_listed = slot.pack is None or not slot.pack.has_state
-        if is_listed and is_ordinary(slot.state[STEP]) and not slot.turn and _owns_its_state(slot):
+        if is_listed and slot.is_movable and not slot.turn:
             with contextlib.suppress(Unsupported):
                 kinds.setdefault((trace(slot), slot.settings, slot.algorithm), []).append(slot)
     for own in (own for own in kinds.values() if len(own) >= FEWEST_SCALARS):
@@ -98,17 +84,40 @@ def pack_scalars(slots: list[Slot]) -> None:
             slot.scalar_pack, slot.row = pack, row
 
 
-def pack_weights_and_state(slots: list[Slot]) -> dict[Pack, list[Tensor]]:
-    if shared := [slot.name for slot in slots if slot.turn]:
-        raise ValueError(f"packed=True would part {shared[0]} from one that shares its memory")
+def pack_weights_and_state(slots: list[Slot], idle: list[Tensor]) -> dict[Pack, list[Tensor]]:
+    """Pack all that trains, for `packed=True`. Returns each pack's parameters."""
     chosen = [
         s for s in slots if s.param.requires_grad and s.param.numel() and is_ordinary(s.param)
     ]
+    _refuse_shared_memory(chosen, slots, [p for p in idle if is_ordinary(p) and p.numel()])
     packs = {_pack_state(own, program): own for program, own in _alike(chosen, LARGEST)}
     members = {pack: [slot.param for slot in own] for pack, own in packs.items()}
     for pack, params in members.items():
         pack.hold(PARAM, params)
     return members
+
+
+def _refuse_shared_memory(chosen: list[Slot], slots: list[Slot], idle: list[Tensor]) -> None:
+    after_idle = turns([idle, *([slot.param] for slot in chosen)])[1:]
+    overlapping = [slot for slot, turn in zip(chosen, after_idle, strict=True) if turn]
+    weights = [param for param in (*idle, *(slot.param for slot in slots)) if is_ordinary(param)]
+    ours = Counter(weight.untyped_storage().data_ptr() for weight in weights)
+
+    def is_in_callers_buffer(param: Tensor) -> bool:
+        storage = param.untyped_storage()
+        is_part = storage.resizable() and storage.nbytes() > param.nbytes
+        return is_part and torch_private.tensors_on_storage(param) > ours[storage.data_ptr()]
+
+    overlapping += [slot for slot in slots if slot.turn]
+    for slot in overlapping + [slot for slot in chosen if is_in_callers_buffer(slot.param)]:
+        raise ValueError(f"packed=True would part {slot.name} from one that shares its memory")
+    for slot in chosen:
+        if not (slot.is_movable or all(map(is_packed, _own_state(slot)))):
+            raise ValueError(f"packed=True would move the state of {slot.name}, which is shared")
+
+
+def _own_state(slot: Slot) -> list[Tensor]:
+    return [tensor for name, tensor in slot.state.items() if name not in slot.borrowed]
 
 
 def gradient_dtype(param: Tensor) -> torch.dtype:

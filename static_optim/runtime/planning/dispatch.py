@@ -3,7 +3,7 @@
 import enum
 import importlib.util
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from static_optim.backends.dtensor.collectives import gather
 from static_optim.backends.dtensor.layout import layout_of, local
 from static_optim.backends.lists import ListRunner, LiteralRunner
 from static_optim.backends.packed import PackedRunner
-from static_optim.backends.plain import GatheringRunner, PlainRunner
+from static_optim.backends.plain import GatheringRunner, PlainRunner, UntracedRunner
 from static_optim.backends.sliced import SlicedRunner
 from static_optim.backends.unrolled import UnrolledRunner
 from static_optim.options import Backend
@@ -29,6 +29,7 @@ from static_optim.program.tracing import DEFINITIONS, Lowerings, trace
 from static_optim.rules.codes import dither
 from static_optim.rules.matrices import NEWTON_SCHULZ_FORMS, balance
 from static_optim.rules.primitives import across_parameters, matmul, positions
+from static_optim.runtime.platforms import platform_of
 
 # The most elements in a bucket, which bounds the scratch memory
 STACKED = 2**27
@@ -74,7 +75,7 @@ def _xla() -> Any:
 def choose(
     slot: Slot, backend: Backend, mode: Mode, elsewhere: torch.device | None = None
 ) -> tuple[Choice, Path]:
-    """With `elsewhere`, for the slot as if it lay on that device."""
+    """The runner for a slot, and the reason. With `elsewhere`, as if it lay on that device."""
     device, lowerings = elsewhere or slot.param.device, DEFINITIONS
     if mode is Mode.COMPILED and backend != "plain" and _suits_tensor_cores(local(slot.param)):
         lowerings = halves.lowerings()
@@ -129,7 +130,7 @@ def _choose_operators(
     except Unsupported as obstacle:
         if is_cut:
             return Choice(GatheringRunner, None), [str(obstacle), "all its state is gathered"]
-        return Choice(PlainRunner, None), [str(obstacle)]
+        return Choice(UntracedRunner, None), [str(obstacle)]
     note = shards.describe(program)
     is_local = is_ordinary(local(slot.param)) and mode is not Mode.INTERCEPTED
     if slot.pack is not None and is_local:
@@ -202,7 +203,7 @@ def _buckets(
 ) -> list[tuple[Choice, list[int]]]:
     members: dict[Choice, list[int]] = {}
     for index, slot in slots.items():
-        variable = narrowing_variable(slot.param)
+        variable = platform_of(slot.param.device).narrowing_variable()
         if variable and not _is_lowered_once(slot, backend, mode):
             raise ValueError(
                 f"Under {variable}, {slot.name} needs a rule that can be traced, and a step "
@@ -270,7 +271,8 @@ def _is_lowered_once(slot: Slot, backend: Backend, mode: Mode) -> bool:
         trace(slot)
     except Unsupported:
         return False
-    return mode is Mode.EAGER and (backend != "plain" or narrowing_variable(param) is not None)
+    is_narrowed = platform_of(param.device).narrowing_variable() is not None
+    return mode is Mode.EAGER and (backend != "plain" or is_narrowed)
 
 
 _OPERATOR_RUNNERS = (
@@ -281,6 +283,7 @@ _OPERATOR_RUNNERS = (
     PlainRunner,
     SlicedRunner,
     UnrolledRunner,
+    UntracedRunner,
 )
 
 
@@ -309,35 +312,3 @@ def watch(state: list[Tensor]) -> Any:
     from static_optim_backends.cuda import snapshot
 
     return snapshot.Watch(state)
-
-
-# XLA
-
-
-def place(param: Tensor | None, tensors: Iterable[Tensor]) -> None:
-    """Tell a platform that spreads tensors over devices that these belong with `param`, if any."""
-    tensors = list(tensors)
-    if tensors and tensors[0].device.type == "xla" and _xla().is_spmd():
-        _xla().replicate(tensors) if param is None else _xla().shard_like(param, tensors)
-
-
-def narrowing_variable(param: Tensor) -> str | None:
-    """The environment variable, if any, under which the parameter's device has no float32."""
-    return _xla().narrowing_variable() if param.device.type == "xla" else None
-
-
-def awaits_marking(params: Sequence[Tensor]) -> bool:
-    """Whether XLA's SPMD is on, and none of these has been told how it is sharded."""
-    return _xla().is_spmd() and not any(map(_xla().is_marked, params))
-
-
-def follow_shardings(slots: list[Slot], known: Any) -> Any:
-    """Parameters may have been sharded since `known`, which the last call returned."""
-    if not (slots and slots[0].param.device.type == "xla" and _xla().is_spmd()):
-        return None
-    params = [slot.param for slot in slots]
-    if _xla().shardings(params) == known:
-        return known
-    for slot in slots:
-        place(slot.param, [tensor for tensor in slot.state.values() if not tensor.is_meta])
-    return _xla().shardings(params)

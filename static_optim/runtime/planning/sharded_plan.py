@@ -16,7 +16,8 @@ from static_optim.program.memory import is_ordinary
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.program.tracing import trace
 from static_optim.rules.matrices import balance
-from static_optim.runtime.plan import MEASURE, RULE, Plan
+from static_optim.runtime.planning.jobs import MEASURE, STEP_JOB, Job
+from static_optim.runtime.planning.plan import Plan
 
 
 class ShardedPlan(Plan):
@@ -55,8 +56,8 @@ class ShardedPlan(Plan):
             return Gradients(tensors)
         return Gradients(tensors, self._is_regular(*tensors)) if self._unmoved() else None
 
-    def traced_gradients(self, token: str) -> Gradients:
-        return Gradients(self._local_gradients(super().traced_gradients(token)), False)
+    def traced_gradients(self, are_touched: bool) -> Gradients:
+        return Gradients(self._local_gradients(super().traced_gradients(are_touched)), False)
 
     def _local_gradients(self, whole: Gradients) -> list[Tensor | None]:
         return [
@@ -78,9 +79,9 @@ class ShardedPlan(Plan):
         part: Any = local(grad)
         return part.wait() if hasattr(type(part), "wait") else part  # a collective's result
 
-    def apply(self, gradients: Gradients, control: Control, job: str = RULE) -> None:
+    def apply(self, gradients: Gradients, control: Control, job: Job = STEP_JOB) -> None:
         super().apply(gradients, control, job)
-        if job == RULE and not (is_dynamo_compiling() or torch_private.is_intercepted()):
+        if not (is_dynamo_compiling() or torch_private.is_intercepted()) and job is STEP_JOB:
             # Autograd watches the DTensors, and not their parts.
             torch_private.increment_versions([p for p in self._dtensors if p.grad is not None])
 

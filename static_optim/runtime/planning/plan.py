@@ -1,11 +1,10 @@
 """Everything about a step that is the same from one step to the next."""
 
-import hashlib
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,52 +17,66 @@ from static_optim.backends.packed import runnable
 from static_optim.options import Configuration
 from static_optim.program.meetings import sum_of
 from static_optim.program.memory import is_ordinary, turns
+from static_optim.program.packs import Pack
 from static_optim.program.schedule import Periodic
 from static_optim.program.settings import DeviceSettings
-from static_optim.program.slots import AttachedGradients, Control, Gradients, Slot, Task
-from static_optim.rules.algorithm import Hyperparameters, Tensors, Update
-from static_optim.rules.primitives import total
-from static_optim.rules.state import STEP
-from static_optim.runtime import dispatch, packing
-from static_optim.runtime.dispatch import Mode, Path
-from static_optim.runtime.groups import ParamGroup
-from static_optim.runtime.shared_state import Sharers
+from static_optim.program.slots import AttachedGradients, Control, Gradients, Slot
+from static_optim.runtime.planning import dispatch, packing
+from static_optim.runtime.planning.dispatch import Mode, Path
+from static_optim.runtime.planning.jobs import MEASURE, STEP_JOB, Job, Tracing
+from static_optim.runtime.planning.shared_state import SharedScalars
+from static_optim.runtime.store.groups import ParamGroup
 
-# A job is one of these two, or the name of another rule of an algorithm's, which counts no step.
-RULE, MEASURE = "rule", "_measure"
+
+class Blueprint(NamedTuple):
+    """What a plan is made from."""
+
+    groups: list[ParamGroup]
+    settings: list[DeviceSettings]  # of each group
+    clip: DeviceSettings | None
+    slots: list[Slot]
+    idle: list[Tensor]
+    options: Configuration
+
+
+@dataclass
+class _Compiled:
+    """One job's schedules for traced code. Dynamo would miss a new entry in a dict."""
+
+    schedules: Any = None
 
 
 class Plan:
-    """The slots, the schedules that serve them, and cheap tests that both are still right."""
+    """The slots, the schedules that serve them, and cheap tests that both are still right.
 
-    def __init__(
-        self,
-        groups: list[ParamGroup],
-        settings: list[DeviceSettings],
-        slots: list[Slot],
-        idle: list[Tensor],
-        options: Configuration,
-        compiles: bool,
-    ) -> None:
-        self.slots, self.idle, self.options = slots, idle, options
-        self.backend = backend = options.backend
-        self._shardings: Any = None
-        self.groups, self.settings = list(groups), settings
+    Attributes:
+        listed: The slots that compiled code takes one by one, and not through a pack.
+        signature: A number that a graph is guarded on. Plans that it can serve share it.
+    """
+
+    def __init__(self, blueprint: Blueprint, tracing: Tracing) -> None:
+        groups, self.settings, self.clip, slots, self.idle, self.options = blueprint
+        self.groups, self.slots, self._tracing = list(groups), slots, tracing
+        # Traced code reads these. It would be guarded on the clip's value if it read the options.
+        self.backend, self.skips_nonfinite = self.options.backend, self.options.skip_nonfinite
         self.origins = [group.origin for group in groups]
         self.members = _members(groups)
         self.params = [slot.param for slot in slots]
         self.has_run = self.is_marked = False
-        self._schedules: dict[tuple[str, Mode], list[Any]] = {}
+        self.shardings: Any = None
+        self.listed: list[int] = []
+        self.signature = 0
+        self._schedules: dict[tuple[Job, Mode], list[Any]] = {}
+        self._compiled = {name: _Compiled() for name in tracing.known_jobs}
         written = [map(local, (slot.param, *slot.state.values())) for slot in slots]
         for slot, turn in zip(slots, turns(written), strict=True):
             slot.turn = turn
         with torch.inference_mode(False):
-            self._pack(compiles)
-            if compiles:
-                packing.pack_scalars(slots)
-        self.listed: list[int] = []  # the slots that compiled code takes one by one
+            self._pack(tracing.is_expected)
+            if tracing.is_expected:
+                packing.pack_scalars([slot for slot in slots if not tracing.is_exposed(slot)])
         algorithms = dict.fromkeys(slot.algorithm for slot in slots if slot.shared)
-        self._sharers = [Sharers(slots, algorithm) for algorithm in algorithms]
+        self._shared = [SharedScalars(slots, algorithm) for algorithm in algorithms]
 
         self._outline = outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
@@ -76,12 +89,19 @@ class Plan:
             self._regular = torch_private.layout_check([p.detach() for p in self.params])
             self._unchanged = torch_private.layout_check(self.params)
             on_gpu = any(param.is_cuda for param in self.params)
-            if backend == "triton" or (backend == "auto" and on_gpu):
+            if self.backend == "triton" or (self.backend == "auto" and on_gpu):
                 self._watch = dispatch.watch(state)
 
     def _pack(self, compiles: bool) -> None:
         if compiles or self.backend == "auto":
             packing.pack_small_state(self.slots, compiles)
+
+    def packs(self) -> dict[Pack, list[Slot]]:
+        members: dict[Pack, list[Slot]] = {}
+        for slot in self.slots:
+            for pack in filter(None, (slot.pack, slot.scalar_pack)):
+                members.setdefault(pack, []).append(slot)
+        return members
 
     # Gradients
 
@@ -109,8 +129,8 @@ class Plan:
             return None
         return None if self._ordinary and not self._unmoved() else self._dense(tensors)
 
-    def traced_gradients(self, token: str) -> Gradients:
-        """The same for Dynamo. The tests have run before its guards."""
+    def traced_gradients(self, are_touched: bool) -> Gradients:
+        """The gradients for Dynamo. `are_touched` says if traced code uses the packed weights."""
         assert self.signature  # read so that it is guarded
         tensors = [param.grad for param in self.params]
         if not any([grad.is_sparse for grad in tensors if grad is not None]):  # noqa: C419
@@ -131,57 +151,71 @@ class Plan:
                 raise ValueError(f"the gradient of {slot.name} has another shape or device")
         return Gradients(tensors, False)
 
-    def follow_shardings(self) -> None:
-        self._shardings = dispatch.follow_shardings(self.slots, self._shardings)
-
     # Work
 
-    def schedules(self, job: str = RULE) -> list[Any]:
+    def schedules(self, job: Job = STEP_JOB) -> list[Any]:
         if is_dynamo_compiling():
-            return getattr(self, f"_compiled_{job}")
+            return self._compiled[job.name].schedules
         key = job, Mode.INTERCEPTED if torch_private.is_intercepted() else Mode.EAGER
         if key not in self._schedules:
             self._schedules[key] = self._build(*key)
         return self._schedules[key]
 
-    def prepare_to_run(self, jobs: set[str]) -> None:
-        """Keeps what traced code needs in an attribute: Dynamo would miss a new entry in a dict."""
-        for job in jobs:
-            if not hasattr(self, f"_compiled_{job}"):
-                setattr(self, f"_compiled_{job}", schedules := self._build(job, Mode.COMPILED))
-                for periodic in (each for each in schedules if isinstance(each, Periodic)):
+    def build_for_tracing(self) -> None:
+        """Build the schedules that compiled code runs, since it can build none itself."""
+        for job in self._tracing.jobs:
+            if (compiled := self._compiled[job.name]).schedules is None:
+                compiled.schedules = self._build(job, Mode.COMPILED)
+                for periodic in (x for x in compiled.schedules if isinstance(x, Periodic)):
                     periodic.prepare(self.options.specialize)
-                self.signature, self.is_marked = _signature(self.slots), False
+                self.signature, self.is_marked = self._tracing.number(self._traits()), False
 
-    def _build(self, job: str, mode: Mode) -> list[Any]:
-        if job == MEASURE:
-            parts = [{i: _measuring(self.slots[i]) for i in own} for own in self._measured_apart()]
-            return [each for own in parts for each in self._schedules_for(own, mode)]
-        slots = {
-            index: slot
-            if job == RULE
-            else replace(slot, task=slot.task._replace(rule=rule, counts=False))
-            for index, slot in enumerate(self.slots)
-            if (rule := getattr(slot.algorithm, job, None))
-        }
-        return self._schedules_for(slots, mode)
+    def _build(self, job: Job, mode: Mode) -> list[Any]:
+        parts = self._measured_apart() if job is MEASURE else [list(range(len(self.slots)))]
+        schedules = []
+        for indices in parts:
+            slots = {i: slot for i in indices if (slot := job.slot_for(self.slots[i])) is not None}
+            schedules += self._schedules_for(slots, mode)
+        return schedules
 
     def _schedules_for(self, slots: dict[int, Slot], mode: Mode) -> list[Any]:
         packs = runnable(slots.values())
+        if mode is Mode.COMPILED:
+            packs -= {slot.pack for slot in self.slots if self._tracing.is_exposed(slot)}
         listed = [index for index, slot in slots.items() if slot.pack not in packs]
         slots |= {index: replace(slots[index], pack=None) for index in listed if slots[index].pack}
         if mode is Mode.COMPILED:
             self.listed = sorted({*self.listed, *listed})
         return dispatch.schedules(slots, len(self.slots), self.backend, mode)
 
-    def apply(self, gradients: Gradients, control: Control, job: str = RULE) -> None:
+    def _traits(self) -> Hashable:
+        """Equal for plans that one graph can serve. Dynamo does not guard generated functions."""
+        groups = {x: n for n, x in enumerate(dict.fromkeys(slot.settings for slot in self.slots))}
+        packs: dict[Any, int] = {pack: number for number, pack in enumerate(self.packs())}
+        slots = [
+            (
+                *(slot.task, groups[slot.settings], slot.turn, tuple(slot.state)),
+                *(slot.param.shape, placement_of(slot.param), slot.replicas),
+                *(
+                    packs.get(slot.pack),
+                    packs.get(slot.scalar_pack),
+                    self._tracing.is_exposed(slot),
+                ),
+            )
+            for slot in self.slots
+        ]
+        settings = [each.key() for each in (*groups, self.clip) if each is not None]
+        return tuple(settings), tuple(slots), sums_in_float32()
+
+    def apply(self, gradients: Gradients, control: Control, job: Job = STEP_JOB) -> None:
+        """Run the job's rule on each slot that has a gradient."""
         for schedule in self.schedules(job):
             schedule.run(gradients, control)
-        for sharers in () if gradients.regular else self._sharers:
-            sharers.tell_the_idle(gradients.tensors, self.listed if is_dynamo_compiling() else None)
+        for shared in () if gradients.regular else self._shared:
+            shared.copy_to_idle(gradients.tensors, self.listed if is_dynamo_compiling() else None)
 
     def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
-        """Of the multiplied gradients, or None if there are none."""
+        """The squared norm of the multiplied gradients, or None if there are none."""
         terms = [x for each in self.schedules(MEASURE) for x in each.sums(gradients, control)]
         return sum_of(terms) if len(terms) > 0 else None
 
@@ -196,57 +230,26 @@ class Plan:
         return [dispatch.choose(slot, self.backend, Mode.EAGER, device)[1] for slot in self.slots]
 
 
-def _measuring(slot: Slot) -> Slot:
-    state, task = {STEP: slot.state[STEP]}, Task(_measure, counts=False)
-    changes: dict[str, Any] = dict(state=state, scalars=(STEP,), elementwise=(), task=task, turn=0)
-    return replace(slot, param=local(slot.param), layer="", **changes)
-
-
-def _measure(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
-    total(grad * grad)
-    return param, {}
-
-
-def _signature(slots: list[Slot]) -> str:
-    """Equal for plans that one graph can serve. Dynamo does not guard generated functions."""
-    groups = {each: n for n, each in enumerate(dict.fromkeys(slot.settings for slot in slots))}
-    held = [pack for slot in slots for pack in (slot.pack, slot.scalar_pack)]
-    packs = {each: each and n for n, each in enumerate(dict.fromkeys(held))}
-    flags = [(each.constants, each.positions) for each in groups]
-    parts = [
-        (
-            s.task,
-            groups[s.settings],
-            s.turn,
-            list(s.state),
-            s.param.shape,
-            placement_of(s.param),
-            s.replicas,
-        )
-        for s in slots
-    ]
-    traits = flags, parts, [packs[pack] for pack in held], sums_in_float32()
-    return hashlib.sha256(repr(traits).encode()).hexdigest()
-
-
 def clear_gradients(params: Iterable[Tensor], set_to_none: bool) -> None:
     for param in params:
         if param.grad is None:
             continue
         if set_to_none:
             param.grad = None
-        else:
-            param.grad.detach().zero_()
+            continue
+        if param.grad.requires_grad:  # from `create_graph`, whose history must not add up
+            param.grad = param.grad.detach() if is_dynamo_compiling() else param.grad.detach_()
+        param.grad.detach().zero_()
 
 
 def outline(groups: list[Any]) -> tuple[list[tuple[int, int, int]], bool]:
     """What a plan rests on, besides its tensors."""
-    own = [(id(group), group.version, len(group["params"])) for group in groups]
+    own = [(id(group), group.version, len(group.params)) for group in groups]
     return own, sums_in_float32()
 
 
 def _members(groups: list[Any]) -> list[Tensor]:
-    return list(chain.from_iterable(group["params"] for group in groups))
+    return list(chain.from_iterable(group.params for group in groups))
 
 
 def _describe(param: Tensor) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from static_optim import torch_private
 from static_optim.backends.dtensor.layout import local
 from static_optim.rules.state import CODES
-from static_optim.runtime.watched import WatchedDict
+from static_optim.runtime.store.watched import WatchedDict
 
 
 class Cache(Protocol):
@@ -19,19 +19,34 @@ class Cache(Protocol):
 
 
 class Entry(WatchedDict):
-    """The state of one parameter."""
+    """The state of one parameter.
+
+    Attributes:
+        own: The keys that the algorithm has declared.
+        supplied: The keys whose values came from the caller, and so must stay where they lie.
+    """
 
     def __init__(self, items: Mapping[str, Any], caches: "weakref.WeakSet[Cache]") -> None:
         super().__init__(items)
         self.caches = caches
-        self.own: tuple[str, ...] = ()  # the keys that the algorithm has declared
+        self.own: tuple[str, ...] = ()
+        self.supplied = set(items)
         self._initial_versions: list[int] | None = None
 
     def changed(self, key: Any, previous: Any) -> None:
+        if self.get(key) is previous:
+            return
+        self.supplied.add(key)
         # A value under the name that a rule knows is meant to replace that state's codes.
-        if (key in self.own or f"{key}{CODES}" in self.own) and self.get(key) is not previous:
+        if key in self.own or f"{key}{CODES}" in self.own:
             self.mark_used()
             _clear(self.caches)
+
+    def put(self, key: str, tensor: Tensor) -> None:
+        """Write a tensor that the library has allocated."""
+        if self.get(key) is not tensor:
+            self[key] = tensor
+            self.supplied.discard(key)
 
     def is_initial(self) -> bool:
         """Whether it is still as it was declared, and so where torch would have no state yet."""

@@ -12,21 +12,33 @@ from static_optim.options import Configuration
 from static_optim.rules import codes
 from static_optim.rules.curve import at_start
 from static_optim.rules.precision import HALF_DTYPES, compute_dtype
-from static_optim.rules.state import CODES, RESIDUAL, RESIDUAL_CODES, SCALES, STEP, State
-from static_optim.runtime.dispatch import narrowing_variable
+from static_optim.rules.state import (
+    CODES,
+    PARAM,
+    RESIDUAL,
+    RESIDUAL_CODES,
+    RESIDUALS,
+    SCALES,
+    STEP,
+    State,
+)
 
 _PIECE = 2**22  # the elements that are converted at once
 
 
 @dataclass(frozen=True)
 class Scales(State):
-    """Those of some state's blocks."""
+    """The scales of the blocks of some 8-bit state."""
 
 
 def complete(
-    declared: Mapping[str, State], param: Tensor, options: Configuration
+    declared: Mapping[str, State], param: Tensor, options: Configuration, narrowing: str | None
 ) -> dict[str, State]:
-    """The tensors that hold an algorithm's declarations and the base class's, with their dtypes."""
+    """The tensors that hold an algorithm's declarations and the base class's, with their dtypes.
+
+    `narrowing` is the environment variable, if any, under which the device has no float32.
+    """
+    _check_names(declared)
     specs, wide = {STEP: State(0, (), torch.int32)}, compute_dtype(param.dtype)
     is_coded = options.state_dtype == torch.int8
     # State that does not say what it holds may not survive 8 bits.
@@ -42,13 +54,19 @@ def complete(
             specs[name] = replace(spec, dtype=narrow or wide)
     if options.compensate and param.dtype in HALF_DTYPES:
         specs[RESIDUAL_CODES if is_coded else RESIDUAL] = State(dtype=options.state_dtype or wide)
-    if variable := narrowing_variable(param):
-        return {name: _without_float32(name, spec, variable) for name, spec in specs.items()}
+    if narrowing:
+        return {name: _without_float32(name, spec, narrowing) for name, spec in specs.items()}
     return specs
 
 
+def _check_names(declared: Mapping[str, State]) -> None:
+    taken = {PARAM, STEP, *RESIDUALS, *(name + end for name in declared for end in (CODES, SCALES))}
+    for name in taken.intersection(declared):
+        raise ValueError(f"the name {name!r} is taken by the library's own state: rename yours")
+
+
 def _without_float32(name: str, spec: State, variable: str) -> State:
-    """The device would keep it in bfloat16 anyway. Declared so, it is rounded without bias."""
+    """The spec in bfloat16, which the device would use anyway. It is then rounded without bias."""
     if spec.holds == "precise" or isinstance(spec.initial, str) or isinstance(spec, Scales):
         what = "state_dtype=torch.int8" if isinstance(spec, Scales) else f"the state {name!r}"
         raise ValueError(

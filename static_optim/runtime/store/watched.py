@@ -1,5 +1,6 @@
-"""A dictionary that reports writes, so that a step need not search for what has changed."""
+"""Dictionaries that report writes, so that a step need not search for what has changed."""
 
+from collections.abc import Iterator
 from operator import is_
 from typing import Any
 
@@ -8,7 +9,7 @@ class WatchedDict(dict[Any, Any]):
     """A dict that calls `changed` after every write. A copy or a pickle of it is a plain dict.
 
     It may stand in for a caller's dict, its `origin`, which torch would have kept as it is. Writes
-    here go on to the origin, and `pull` fetches those that were made there.
+    here go on to the origin, and `pull` reports those that were made there.
     """
 
     origin: dict[Any, Any] | None = None
@@ -19,21 +20,20 @@ class WatchedDict(dict[Any, Any]):
     def pull(self) -> None:
         origin = self.origin
         if origin is None or (
-            len(origin) == len(self)
-            and all(map(is_, origin.values(), self.values()))
-            and all(map(is_, origin, self))
+            len(origin) == dict.__len__(self)
+            and all(map(is_, origin.values(), dict.values(self)))
+            and all(map(is_, origin, dict.keys(self)))
         ):
             return
-        wanted = dict(origin)
-        for key in self.keys() - wanted.keys():
+        wanted, known = dict(origin), dict(dict.items(self))
+        for key in known.keys() - wanted.keys():
             del self[key]
         for key, value in wanted.items():
-            if key not in self or self[key] is not value:
+            if key not in known or known[key] is not value:
                 self[key] = value
         # With the same keys in the same order, the test above can pass again.
-        ordered = {key: self[key] for key in origin if key in self}
         dict.clear(self)
-        dict.update(self, ordered)
+        dict.update(self, origin)
 
     def store(self, key: Any, value: Any) -> None:
         """Write without reporting it."""
@@ -42,12 +42,14 @@ class WatchedDict(dict[Any, Any]):
             self.origin[key] = value
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        previous = self.get(key)
+        previous = dict.get(self, key)
         self.store(key, value)
         self.changed(key, previous)
 
     def __delitem__(self, key: Any) -> None:
-        previous = dict.pop(self, key)
+        if not (key in self or dict.__contains__(self, key)):
+            raise KeyError(key)
+        previous = dict.pop(self, key, None)
         if self.origin is not None:
             self.origin.pop(key, None)
         self.changed(key, previous)
@@ -72,7 +74,7 @@ class WatchedDict(dict[Any, Any]):
 
     def pop(self, key: Any, *default: Any) -> Any:
         if key not in self:
-            return dict.pop(self, key, *default)
+            return {}.pop(key, *default)
         value = self[key]
         del self[key]
         return value
@@ -86,3 +88,40 @@ class WatchedDict(dict[Any, Any]):
     def clear(self) -> None:
         for key in list(self):
             del self[key]
+
+
+class Mirror(WatchedDict):
+    """A watched dict that reads its origin, so that a write there shows before any `pull`."""
+
+    origin: dict[Any, Any]
+
+    def __init__(self, origin: dict[Any, Any]) -> None:
+        super().__init__(origin)
+        self.origin = origin
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.origin[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.origin
+
+    def __iter__(self) -> Iterator[Any]:  # this also makes `dict(self)` and `**self` call the above
+        return iter(self.origin)
+
+    def __len__(self) -> int:
+        return len(self.origin)
+
+    def __repr__(self) -> str:
+        return repr(self.origin)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self.origin else default
+
+    def keys(self) -> Any:
+        return self.origin.keys()
+
+    def values(self) -> Any:
+        return self.origin.values()
+
+    def items(self) -> Any:
+        return self.origin.items()

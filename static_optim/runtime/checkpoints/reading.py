@@ -1,5 +1,6 @@
 """Checking a whole state dict against an optimizer, before anything is loaded."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,20 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from static_optim.options import ADJUSTABLE, IN_GROUPS, is_placeholder
 from static_optim.rules.algorithm import checked_settings
+from static_optim.rules.curve import Curve
+from static_optim.rules.direction import MASKS
 from static_optim.rules.state import CODES, RESIDUALS, STEP, State
-from static_optim.runtime.allocation import check_shapes
-from static_optim.runtime.checkpoint import (
-    COUNTERS,
-    FORMAT_VERSION,
-    STAMP,
-    Checkpoint,
-    count_in,
-    with_curves,
-)
-from static_optim.runtime.loans import Promise
-from static_optim.runtime.members import Owner, named_params, will_train
-from static_optim.runtime.storage import as_saved
+from static_optim.runtime.checkpoints.writing import CURVE, FORMAT_VERSION, STAMP
+from static_optim.runtime.counters import SAVED as COUNTERS
+from static_optim.runtime.store.aliases import LazyState
+from static_optim.runtime.store.allocation import check_shapes
+from static_optim.runtime.store.groups import ParamGroup
+from static_optim.runtime.store.loading import Checkpoint, SavedEntry, SavedGroup, count_in
+from static_optim.runtime.store.members import Terms, named_params, will_train
+from static_optim.runtime.store.storage import as_saved
+from static_optim.runtime.store.store import Store
 
 # What torch.optim's algorithms keep. Where one is not expected, it gives another algorithm away.
 _TORCH_STATE = {
@@ -34,16 +35,17 @@ class AnotherAlgorithm(ValueError):
     """The checkpoint is sound, but it is not this optimizer's."""
 
 
-def read(owner: Owner, groups: list[Any], state_dict: Mapping[str, Any]) -> Checkpoint:
+def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
     """Check all of `state_dict` against the optimizer, and change neither."""
+    groups, mixture = store.groups, store.surveyor.mixture
     saved_groups = _part(state_dict, "param_groups", list | tuple)
     # The stamps come first: another version or algorithm explains every other difference.
     for saved_group, group in zip(saved_groups, groups, strict=False):
         if isinstance(saved_group, Mapping) and "saved_by" in saved_group:
-            _check_stamp(saved_group, owner._algorithm_of(group).checkpoint_name())
+            _check_stamp(saved_group, mixture.algorithm_of(group).checkpoint_name())
     saved_state = _part(state_dict, "state", Mapping)
-    if isinstance(saved_state, Promise):
-        saved_state.lapse()
+    if isinstance(saved_state, LazyState):
+        saved_state.expire()
     if len(saved_groups) != len(groups):
         authors = [g["saved_by"] for g in saved_groups if isinstance(g, dict) and "saved_by" in g]
         raise AnotherAlgorithm(
@@ -51,16 +53,29 @@ def read(owner: Owner, groups: list[Any], state_dict: Mapping[str, Any]) -> Chec
             + (f"; they were saved by {', '.join(map(str, authors))}" if authors else "")
         )
 
-    checkpoint = Checkpoint([], {}, {}, {})
+    checkpoint, adjusted = Checkpoint(), _adjusted_options(saved_groups)
     for index, (group, saved_group) in enumerate(zip(groups, saved_groups, strict=True)):
-        _read_group(owner, index, group, saved_group, saved_state, checkpoint)
+        if not isinstance(saved_group, Mapping):
+            raise ValueError(f"its group {index} is a {type(saved_group).__name__}, not a dict")
+        states = _states_of(saved_group, saved_state, index, len(group.params))
+        checkpoint.groups.append(
+            saved := _read_settings(store, index, saved_group, states, adjusted)
+        )
+        terms = store.surveyor.terms(index, _after_loading(store, group, saved))
+        checked_settings(terms.algorithm, terms.group.origin, f"group {index}")
+        has_state = "saved_by" in saved_group and (
+            saved_state or count_in(saved_group["global_step"])
+        )
+        checkpoint.entries |= _read_entries(
+            store, index, terms, saved_group, states, bool(has_state)
+        )
     keys = {key for saved_group in saved_groups for key in saved_group["params"]}
-    checkpoint.others = {key: saved_state[key] for key in saved_state if key not in keys}
+    checkpoint.foreign = copy.deepcopy({k: saved_state[k] for k in saved_state if k not in keys})
 
     if saved_groups and "saved_by" in saved_groups[0]:
         checkpoint.counters = {name: saved_groups[0][name] for name in COUNTERS}
     else:
-        steps = [int(saved[STEP]) for _, saved in checkpoint.state.values() if STEP in saved]
+        steps = [int(saved[STEP]) for _, saved, _ in checkpoint.entries.values() if STEP in saved]
         checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
     return checkpoint
 
@@ -71,61 +86,118 @@ def _part(state_dict: Any, key: str, kind: Any) -> Any:
     return state_dict[key]
 
 
-def _read_group(
-    owner: Owner,
+def _refusal(terms: Terms, saved_group: Mapping[str, Any], problem: str) -> ValueError:
+    if "saved_by" in saved_group:
+        return ValueError(f"{problem}: it is cut short")
+    return AnotherAlgorithm(f"{problem}: it is not a checkpoint of {terms.algorithm.__name__}")
+
+
+def _adjusted_options(saved_groups: list[Any]) -> dict[str, Any]:
+    """The options that had been changed in the course of the run, in all its groups alike."""
+    if not all(isinstance(group, Mapping) and "saved_by" in group for group in saved_groups):
+        return {}
+    found = {key: [group.get(key, {}) for group in saved_groups] for key in ADJUSTABLE}
+    return {
+        key: values[0]
+        for key, values in found.items()
+        if values and not is_placeholder(values[0]) and all(x == values[0] for x in values)
+    }
+
+
+def _read_settings(
+    store: Store,
     index: int,
-    group: Any,
-    saved_group: Any,
-    saved_state: Mapping[Any, Any],
-    checkpoint: Checkpoint,
-) -> None:
-    algorithm = owner._algorithm_of(group)
-    if not isinstance(saved_group, Mapping):
-        raise ValueError(f"its group {index} is a {type(saved_group).__name__}, not a dict")
-    ours = "saved_by" in saved_group
-    states = _states_of(saved_group, saved_state, index, len(group["params"]))
-    settings = {key: value for key, value in saved_group.items() if key not in ("params", *STAMP)}
-    defaults = owner._settings_of(group)
-    fault = "it is cut short" if ours else f"it is not a checkpoint of {algorithm.__name__}"
-    refusal = ValueError if ours else AnotherAlgorithm
+    saved_group: Mapping[str, Any],
+    states: list[dict[str, Any]],
+    adjusted: dict[str, Any],
+) -> SavedGroup:
+    """A group's settings in our terms. Another library's `states` are translated in place."""
+    group, mixture, ours = store.groups[index], store.surveyor.mixture, "saved_by" in saved_group
+    algorithm, defaults = mixture.algorithm_of(group), mixture.settings_of(group)
+    terms = Terms(group, algorithm, tuple(defaults), store.surveyor.options)
+    options = [key for key in (*IN_GROUPS, "differentiable") if key not in defaults]
+    settings = {k: v for k, v in saved_group.items() if k not in ("params", *STAMP, *options)}
     # torch's `flatten_optimizer_state_dict` drops the stamp.
     if not (ours or (_counts_like_ours(states) and defaults.keys() <= settings.keys())):
         settings = {"maximize": False} | {k: _as_python(value) for k, value in settings.items()}
         try:
             algorithm.adopt(settings, states)
         except (KeyError, TypeError) as error:
-            raise AnotherAlgorithm(f"{fault}: {error!r}") from None
+            raise _refusal(terms, saved_group, repr(error)) from None
         except ValueError as error:
             raise AnotherAlgorithm(str(error)) from None
     if missing := sorted(defaults.keys() - settings.keys()):
-        raise refusal(f"group {index} lacks {missing}: {fault}")
+        raise _refusal(terms, saved_group, f"group {index} lacks {missing}")
     for key, default in defaults.items():
         if isinstance(default, bool) and not _is_flag(settings[key]):
             raise ValueError(f"{key} of group {index} must be True or False, got {settings[key]!r}")
-    settings |= {key: with_curves(key, settings[key], group.get(key)) for key in algorithm.ranges}
-    merged = {**group, **settings}
-    checked_settings(algorithm, merged, f"group {index}")
+    settings = copy.deepcopy(settings)
+    settings |= {key: _with_curves(key, settings[key], group.get(key)) for key in algorithm.ranges}
+    mixture.amend_saved(group, settings)
+    if not ours:
+        return SavedGroup(settings, [])
+    for key in (key for key in ADJUSTABLE if key in options and (key in group or key in adjusted)):
+        settings[key] = adjusted.get(key, getattr(terms.options, key))
+    switches = (*MASKS, *algorithm.optional)
+    return SavedGroup(settings, [key for key in switches if key in group and key not in settings])
 
-    stateless = saved_group["stateless"].split() if ours else []
-    trained = ours and (len(saved_state) > 0 or count_in(saved_group["global_step"]))
-    for position, (name, param) in enumerate(named_params(group, index)):
+
+def _with_curves(name: str, saved: Any, held: Any) -> Any:
+    """The setting that a group has after loading. `global_step` is the position on its curves."""
+    if isinstance(held, tuple) and isinstance(saved, tuple | list) and len(saved) == len(held):
+        return type(saved)(_with_curves(name, *pair) for pair in zip(saved, held, strict=True))
+    if isinstance(saved, str) and saved.startswith(CURVE) and not isinstance(held, Curve):
+        raise ValueError(f"its {name} follows {saved}: build the optimizer with a curve too")
+    return held if isinstance(held, Curve) else saved
+
+
+def _after_loading(store: Store, group: ParamGroup, saved: SavedGroup) -> ParamGroup:
+    """A copy of the group as the load would leave it."""
+    kept = {key: value for key, value in group.items() if key not in saved.switched_off}
+    return store.group_type(kept | saved.settings)
+
+
+def _read_entries(
+    store: Store,
+    index: int,
+    terms: Terms,
+    saved_group: Mapping[str, Any],
+    states: list[dict[str, Any]],
+    has_state: bool,
+) -> dict[Tensor, SavedEntry]:
+    """The state of a group's parameters. With `has_state`, each that was trained must have some."""
+    entries, ours = {}, "saved_by" in saved_group
+    stateless = set(saved_group["stateless"].split()) if ours else set()
+    for position, (name, param) in enumerate(named_params(terms.group.origin, index)):
         saved = states[position]
         if is_lazy(param):
             if count_in(saved.get(STEP, 0)) != 0:
                 raise ValueError(f"{name} is lazy and has no shape yet: load the model first")
             continue
-        algorithm.check_param(param, merged)
-        own = owner._state_of(param, merged)
-        specs = as_saved(own, saved, param)
+        member = store.surveyor.checked(name, param, terms)
+        member = member._replace(specs=store.surveyor.specs(param, terms))
+        specs = as_saved(member.specs, saved, param)
         present = saved.keys() & (specs.keys() | _TORCH_STATE)
-        expected = trained and will_train(param) and str(position) not in stateless
+        expected = has_state and will_train(param) and str(position) not in stateless
         if (present or expected) and (missing := sorted(specs.keys() - saved.keys() - RESIDUALS)):
-            raise refusal(f"{name} lacks state {missing}: {fault}")
+            raise _refusal(terms, saved_group, f"{name} lacks state {missing}")
         if not ours and (unknown := sorted(present - specs.keys())):
-            raise refusal(f"{name} has unknown state {unknown}: {fault}")
+            raise _refusal(terms, saved_group, f"{name} has unknown state {unknown}")
         _check_values(saved, specs, param, name)
-        checkpoint.state[param] = own, saved
-    checkpoint.settings.append(settings)
+        others = saved.keys() - specs.keys() - RESIDUALS
+        foreign = {key: _copied(saved[key], param.device) for key in saved if key in others}
+        entries[param] = SavedEntry(member, saved, foreign)
+    return entries
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(_copied(part, device) for part in value)
+    if type(value) is dict:
+        return {key: _copied(part, device) for key, part in value.items()}
+    return copy.deepcopy(value)
 
 
 def _check_values(saved: dict[str, Any], specs: dict[str, State], param: Tensor, name: str) -> None:

@@ -1,26 +1,23 @@
 """Making state, and keeping it where its parameter is."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from static_optim.backends.dtensor import layout
+from static_optim.program.clock import is_deferred
 from static_optim.program.memory import is_dense, same_order
 from static_optim.rules.codes import BLOCK
 from static_optim.rules.state import RESIDUALS, STEP, State
-from static_optim.runtime.storage import Scales, as_saved, converted
+from static_optim.runtime.store.storage import Scales, as_saved, converted
+from static_optim.runtime.store.table import Entry
 
 
 def stored_shape(spec: State, param: Tensor) -> tuple[int, ...]:
-    """One number has shape `(1,)`, because XLA recompiles when a 0-d tensor is 0 or 1.
-
-    The first FSDP, though, takes all state for a shard unless it is 0-d.
-    """
-    if spec.shape is None:
-        return tuple(param.shape)
-    return tuple(spec.shape) or (() if layout.is_flat_parameter(param) else (1,))
+    """`spec.stored_shape`, but the first FSDP takes all state for a shard unless it is 0-d."""
+    return () if spec.shape == () and layout.is_flat_parameter(param) else spec.stored_shape(param)
 
 
 def check_shapes(
@@ -38,31 +35,29 @@ def check_shapes(
             raise ValueError(f"state {key!r} of {name} has shape {shape}, expected {expected}")
 
 
-def conform(
-    held: MutableMapping[str, Any], specs: Mapping[str, State], param: Tensor, moves: bool = True
-) -> None:
+def conform(held: Entry, specs: Mapping[str, State], param: Tensor, moves: bool = True) -> None:
     """Make `held` match `specs` and `param`, keeping each tensor that does and every value.
 
     Unless it `moves`, a tensor that is sharded like the parameter stays wherever it is.
     """
     if others := as_saved(specs, held, param).keys() - specs.keys():  # another storage's
         for key, new in list(converted(specs, held, param)):
-            held[key] = allocate(specs[key], param, new)
+            held.put(key, allocate(specs[key], param, new))
     for key in [*others, *(RESIDUALS - specs.keys() if moves else ())]:
         held.pop(key, None)
     has_counted = STEP in held
     for key, spec in specs.items():
         value = held.get(key)
         if value is None or (isinstance(value, Tensor) and value.is_meta and not param.is_meta):
-            held[key] = allocate(spec, param, initial_value(spec))
+            held.put(key, allocate(spec, param, initial_value(spec)))
             if spec.restarts_count and has_counted:
                 assign(held[STEP], 0)
         elif not _is_placed(value, spec, param) or (moves and not _fits(value, spec, param)):
-            held[key] = allocate(spec, param, value)
+            held.put(key, allocate(spec, param, value))
 
 
 def initial_value(spec: State) -> float | Tensor:
-    """Until the rule's first step has taken the parameter's value, state that asks for it is 0."""
+    """What new state is filled with. State that starts as the parameter is 0 until a step."""
     return 0.0 if isinstance(spec.initial, str) else spec.initial
 
 
@@ -84,18 +79,9 @@ def assign(target: Tensor, value: float | Tensor) -> Tensor:
             if layout.is_dtensor(target) or layout.is_dtensor(value):
                 return layout.copy_between(target, value)
             return target.copy_(value)
-        if target.device.type in (
-            "xla",
-            "lazy",
-        ):  # fill_ would be recorded, with the value as a constant
+        if is_deferred(target):  # fill_ would be recorded, with the value as a constant
             return target.copy_(torch.full(target.shape, value, dtype=target.dtype, device="cpu"))
         return target.fill_(value)
-
-
-def new_scalar(dtype: torch.dtype, device: torch.device, value: Tensor | None = None) -> Tensor:
-    """A counter or a measurement of the whole optimizer, stored like a scalar of state."""
-    known = value if value is not None and not value.is_meta else 0
-    return assign(torch.empty(1, dtype=dtype, device="cpu"), known).to(device)
 
 
 def _is_placed(value: Any, spec: State, param: Tensor) -> bool:
@@ -115,7 +101,7 @@ def _fits(value: Tensor, spec: State, param: Tensor) -> bool:
 
 
 def _sharded_dims(spec: State, param: Tensor) -> set[int] | None:
-    """None for state that is an ordinary tensor. Beside a DTensor it is the same on every rank."""
+    """The dimensions that are cut as the parameter's are, or None for an ordinary tensor."""
     shape = stored_shape(spec, param)
     if not layout.is_dtensor(param) or spec.shape == ():
         return None

@@ -1,0 +1,1 @@
+"""State dicts: writing them, and checking them before a load."""

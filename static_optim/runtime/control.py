@@ -1,0 +1,51 @@
+"""Deciding how a step scales its gradients and whether it is skipped, without reading any value."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from static_optim.options import CLIP
+from static_optim.program.settings import DeviceSettings
+from static_optim.program.slots import Control, Gradients
+from static_optim.runtime.counters import Counters
+from static_optim.runtime.planning.plan import Plan
+
+
+class LossScale(NamedTuple):
+    """What `torch.amp.GradScaler` hands to a step."""
+
+    scale: Tensor | None
+    found_inf: Tensor | None
+
+
+def decide(plan: Plan, gradients: Gradients, counters: Counters, scaling: LossScale) -> Control:
+    """The step's control. If that takes the gradients' norm, it goes into the counters."""
+    clock, device = counters.clock, counters.global_step.device
+    unscale = skip = None
+    if scaling.scale is not None:
+        unscale = scaling.scale.to(device).reshape(()).reciprocal()
+    if scaling.found_inf is not None:
+        skip = plan.on_any_rank(scaling.found_inf.to(device).reshape(()) != 0)
+    if plan.clip is None and not plan.skips_nonfinite:
+        return Control(clock, unscale, skip, unscale)
+
+    squares = plan.sum_of_squares(gradients, Control(clock, unscale, None, unscale))
+    if squares is None:
+        counters.grad_norm.zero_()
+        return Control(clock, unscale, skip, unscale)
+    norm, multiplier = squares.sqrt().to(device), unscale
+    counters.grad_norm.copy_(norm.reshape(1))
+    if plan.clip is not None:
+        factor = _clipping_factor(norm, plan.clip, counters.global_step)
+        multiplier = factor if unscale is None else unscale * factor
+    if plan.skips_nonfinite:
+        skip = ~norm.isfinite() if skip is None else skip | ~norm.isfinite()
+    return Control(clock, multiplier, skip, unscale)
+
+
+def _clipping_factor(norm: Tensor, clip: DeviceSettings, steps_taken: Tensor) -> Tensor:
+    limit = clip.read(steps_taken.reshape(()))[CLIP].to(norm.dtype)
+    # Without a limit, a norm that is not finite must leave the other gradients alone.
+    return torch.where(limit < math.inf, (limit / (norm + 1e-6)).clamp(max=1.0), 1.0)

@@ -1,0 +1,1 @@
+"""Groups and state, and all that keeps them matched to the parameters."""

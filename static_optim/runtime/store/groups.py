@@ -1,0 +1,190 @@
+"""Parameter groups: plain floats to their users, device tensors to the graph."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from static_optim import torch_private
+from static_optim.options import CLIP, CLIP_RANGE, IN_GROUPS, checked_clip, is_placeholder
+from static_optim.program.settings import DeviceSettings
+from static_optim.rules.algorithm import Algorithm
+from static_optim.rules.curve import Curve
+from static_optim.rules.direction import MASKED, MASKS
+from static_optim.rules.ranges import Ranges, checked
+from static_optim.runtime.store.watched import Mirror
+
+Kind = TypeVar("Kind", bound="ParamGroup")
+
+_READ_BY_PLANS = frozenset(("param_names", "differentiable", *MASKS, *IN_GROUPS))
+
+# So that one dict has one stand-in, however often and to whichever optimizers it is given.
+_stand_ins: "weakref.WeakValueDictionary[tuple[type, int], Any]" = weakref.WeakValueDictionary()
+
+
+class Holder(Protocol):
+    def follow_if_replaced(self, params: Sequence[Tensor]) -> None: ...
+
+
+class ParamGroup(Mirror):
+    """An entry of `param_groups`. Writing a number to it also writes that number to the device.
+
+    Any other change that concerns a step raises `version`. So does a bad number, which the next
+    step refuses: some schedulers overshoot zero after the last step, where it does no harm.
+
+    Attributes:
+        holders: The stores that expect the model to replace parameters. They get to put in the new
+            ones before other code sees `group["params"]`. Our own code reads `group.params`.
+    """
+
+    def __init__(self, origin: dict[str, Any]) -> None:
+        super().__init__(origin)
+        self.version = 0
+        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self._copies: dict[tuple[type[Algorithm], Any, torch.device], DeviceSettings] = {}
+        self._clips: dict[torch.device, DeviceSettings] = {}
+
+    @classmethod
+    def of(cls: type[Kind], group: dict[str, Any]) -> Kind:
+        """The group itself, or what stands in for a plain dict."""
+        if isinstance(group, cls):
+            return group
+        if (stand_in := _stand_ins.get((cls, id(group)))) is None:
+            stand_in = _stand_ins[cls, id(group)] = cls(group)
+        return stand_in
+
+    @property
+    def params(self) -> list[Tensor]:
+        return self.origin["params"]
+
+    def __getitem__(self, key: Any) -> Any:
+        if key == "params" and self.holders:
+            for holder in list(self.holders):
+                holder.follow_if_replaced(self.params)
+        return self.origin[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key == "lr" and "initial_lr" in self.origin:  # the mark of a scheduler
+            _warn_of_lost_curve(self.origin.get(key), value)
+        if not (key in IN_GROUPS and is_placeholder(value)):  # DeepSpeed copies saved groups in
+            super().__setitem__(key, value)
+
+    def restore(self, key: str, value: Any) -> None:
+        """Write a value from a checkpoint, which is already this group's own."""
+        Mirror.__setitem__(self, key, value)
+
+    def share_of(self, key: str, scheduled: Any) -> Any:
+        """What this group gets of a value that a schedule gives to the whole optimizer."""
+        return scheduled
+
+    def flag(self, key: str) -> Any:
+        """A setting as a Python value, on which a rule may branch."""
+        return self[key]
+
+    # Copies on devices
+
+    def on_device(
+        self, algorithm: type[Algorithm], names: tuple[str, ...], device: torch.device
+    ) -> DeviceSettings:
+        """The settings of these names on a device. The group must have been validated."""
+        key = algorithm, names, device
+        if key not in self._copies:
+            self._copies[key] = self.new_settings(algorithm.ranges, device)
+        settings = self._copies[key]
+        settings.constants = {key: self.flag(key) for key in names if key not in algorithm.ranges}
+        settings.constants |= {k: self[k] for k in algorithm.optional if self.get(k) is not None}
+        if masks := self.masks(names):
+            settings.constants[MASKED] = masks
+        for name in algorithm.ranges:
+            self._send(name, algorithm, settings)
+        return settings
+
+    def masks(self, taken: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that are on. A user's algorithm may have `taken` one's name for its own setting."""
+        return tuple(key for key in MASKS if key not in taken and self.get(key))
+
+    def clip_on_device(self, limit: Any, device: torch.device) -> DeviceSettings:
+        if device not in self._clips:
+            self._clips[device] = self.new_settings({CLIP: CLIP_RANGE}, device)
+        self._clips[device].write(CLIP, checked_clip(limit), self)
+        return self._clips[device]
+
+    def new_settings(self, ranges: Ranges, device: torch.device) -> DeviceSettings:
+        return DeviceSettings(ranges, device)
+
+    @torch_private.never_traced
+    def changed(self, key: Any, previous: Any) -> None:
+        is_new = self.origin.get(key) is not previous
+        if key in _READ_BY_PLANS and is_new and not (key == CLIP and self._send_clip()):
+            self.version += 1
+        for (algorithm, names, _), settings in self._copies.items():
+            if key in algorithm.ranges:
+                is_served = self._send(key, algorithm, settings)
+                self.version += not is_served or self._needs_more_state(algorithm, key, previous)
+            elif key in names or key in algorithm.optional:
+                self.version += is_new
+            elif settings.has_curves:  # whose factor may come from any key
+                self.version += not all(
+                    self._send(n, algorithm, settings) for n in algorithm.ranges
+                )
+
+    def _send(self, name: str, algorithm: type[Algorithm], settings: DeviceSettings) -> bool:
+        """Write a number to the device. Returns whether existing plans read it right."""
+        try:
+            value = checked(name, self.origin.get(name), algorithm.ranges[name])
+        except ValueError:
+            return False
+        self.store(name, value)
+        return settings.write(name, value, self)
+
+    def _send_clip(self) -> bool:
+        try:
+            limit = checked_clip(self.origin.get(CLIP))
+        except ValueError:
+            return False
+        served = [settings.write(CLIP, limit, self) for settings in self._clips.values()]
+        return limit is not None and bool(served) and all(served)
+
+    def _needs_more_state(self, algorithm: type[Algorithm], key: str, previous: Any) -> bool:
+        """Whether a setting that has left zero, as momentum may, declares state that it did not."""
+        if not (isinstance(previous, float) and previous == 0):
+            return False
+        sample = next((param for param in self.params if not is_lazy(param)), None)
+        return sample is None or not (
+            algorithm.declare(sample, self.origin).keys()
+            <= algorithm.declare(sample, {**self.origin, key: previous}).keys()
+        )
+
+
+def normalised(group: dict[str, Any], defaults: dict[str, Any], first: Any) -> dict[str, Any]:
+    """A copy of a new group, with the defaults and torch's checks. `first` is group 0, if any."""
+    group = _with_names_apart(group)
+    # torch would walk all the groups, and needs only to know whether they have names.
+    others: list[Any] = (
+        [] if first is None else [{k: [] for k in ("params", "param_names") if k in first}]
+    )
+    scratch: Any = SimpleNamespace(defaults=defaults, param_groups=others)
+    torch.optim.Optimizer.add_param_group(scratch, group | defaults | group)
+    return others[-1]
+
+
+def _with_names_apart(group: dict[str, Any]) -> dict[str, Any]:
+    """A copy, with `(name, parameter)` pairs split as torch does from 2.6 on."""
+    params = group["params"]
+    if isinstance(params, Tensor | set):
+        return dict(group)
+    params = list(params)
+    if params and all(isinstance(entry, tuple) for entry in params):
+        names, params = map(list, zip(*params, strict=True))
+        return {**group, "params": params, "param_names": names}
+    return {**group, "params": params}
+
+
+def _warn_of_lost_curve(held: Any, value: Any) -> None:
+    if isinstance(held, Curve) and not isinstance(value, Curve):
+        warnings.warn("A scheduler has replaced the curve that was given as lr.", stacklevel=4)

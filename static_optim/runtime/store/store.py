@@ -1,0 +1,265 @@
+"""An optimizer's groups and state. Outside a step's arithmetic, only this object writes state."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from static_optim.backends.platform import Platform
+from static_optim.program.packs import can_move
+from static_optim.program.settings import DeviceSettings
+from static_optim.program.slots import Slot
+from static_optim.runtime.store import loading, provision
+from static_optim.runtime.store.aliases import Aliases
+from static_optim.runtime.store.following import Follower
+from static_optim.runtime.store.groups import ParamGroup
+from static_optim.runtime.store.loading import Checkpoint
+from static_optim.runtime.store.members import Member, Numbered, Survey, Surveyor
+from static_optim.runtime.store.side_stream import SideStream
+from static_optim.runtime.store.table import Cache, StateTable
+
+
+class Store:
+    """Keeps the state matched to the parameters, whatever is done to either.
+
+    Attributes:
+        groups: What `param_groups` returns. Other code may edit the list and its entries.
+        state: What `state` returns. Other code may edit it too.
+        is_deferred: Whether some state is still to be allocated, when it is first needed.
+        side_stream: Work that may still be writing the state.
+    """
+
+    def __init__(self, surveyor: Surveyor, group_type: type[ParamGroup], cache: Cache) -> None:
+        self.surveyor, self.group_type, self._cache = surveyor, group_type, cache
+        self.groups: list[Any] = []
+        self.replace_state({}, keeps_origin=False)
+        self.is_deferred = False
+        self.aliases, self.follower, self.side_stream = Aliases(), Follower(), SideStream()
+        self._listed: set[int] = set()  # the ids of the groups' parameters, as last seen
+        self._has_trained = False
+
+    # Groups
+
+    def params(self) -> Iterator[Tensor]:
+        return (param for group in self.groups for param in group.params)
+
+    @property
+    def device(self) -> torch.device:
+        """That of the first parameter, where the counters live."""
+        return next((param.device for param in self.params()), torch.device("cpu"))
+
+    @property
+    def platform(self) -> Platform:
+        return self.surveyor.platform_of(self.device)
+
+    def replace_groups(self, groups: Any) -> None:
+        self.groups = groups if isinstance(groups, list) else list(groups)
+        self._pull_groups()
+        self._listed = set(map(id, self.params()))
+
+    def append_group(self, group: dict[str, Any]) -> ParamGroup:
+        """Add a group that has been checked. It gets no state yet."""
+        self.groups.append(added := self.group_type.of(group))
+        added.pull()
+        self.surveyor.mixture.configure(added)
+        self._listed.update(map(id, added.params))
+        return added
+
+    def holds_any(self, params: Sequence[Tensor]) -> bool:
+        if self._listed.isdisjoint(map(id, params)):
+            return False
+        self.replace_groups(self.groups)  # the caller may have taken it out since
+        return not self._listed.isdisjoint(map(id, params))
+
+    def send_settings(self, groups: Numbered) -> list[DeviceSettings]:
+        """Put each group's settings on all its devices. Returns those on the first of each."""
+        sent = []
+        with torch.inference_mode(False):
+            for index, group in groups:
+                _, algorithm, names, _ = self.surveyor.terms(index, group)
+                devices = dict.fromkeys(p.device for p in group.params) or [torch.device("cpu")]
+                copies = [group.on_device(algorithm, names, device) for device in devices]
+                for device, copy in zip(devices, copies, strict=True):
+                    self.surveyor.platform_of(device).place(None, [copy.vector])
+                sent.append(copies[0])
+        return sent
+
+    # Catching up with what other code has done
+
+    def pull(self) -> None:
+        """Take in what has been written to the caller's own dicts, or put in the list of groups."""
+        self.side_stream.join()
+        self.state.pull()
+        self._pull_groups()
+
+    def _pull_groups(self) -> None:
+        for index, group in enumerate(self.groups):
+            if type(group) is not self.group_type:
+                group = self.groups[index] = self.group_type.of(group)
+                self.surveyor.mixture.configure(group)
+            group.pull()
+
+    def catch_up(self) -> None:
+        """`pull` and `follow`, before a look at all the parameters."""
+        self.pull()
+        self.follow()
+        for extension in self.surveyor.extensions:
+            extension.before_survey()
+
+    # Replaced parameters
+
+    def expect_replacement(self, groups: Sequence[ParamGroup]) -> None:
+        """Find the modules of these parameters, if the model is likely to replace any."""
+        params, platform_of = (
+            [p for group in groups for p in group.params],
+            self.surveyor.platform_of,
+        )
+        if self.follower.knows_places or any(platform_of(p.device).may_replace(p) for p in params):
+            self.follower.search_heap(params)
+            for group in groups:
+                group.holders.add(self)
+
+    def follow_model(self, model: nn.Module) -> None:
+        self.catch_up()
+        self.follower.search_model(model, self.groups)
+        for group in self.groups:
+            group.holders.add(self)
+        self.follow()
+
+    def follow_if_replaced(self, params: Sequence[Tensor]) -> None:
+        if any(map(self.follower.has_left, params)):
+            self.follow()
+
+    def follow(self, thorough: bool = True, strict: bool = False) -> bool:
+        """Give each replacement the place and the state of its original. Says if there was any."""
+        if not self.follower.knows_places:
+            return False
+        if thorough:
+            self._pull_groups()
+        if not self.follower.suspects(self.groups, thorough):
+            return False
+        replacements = self.follower.replacements(self.groups, strict)
+        for old, new in replacements.items():
+            if (held := self.state.pop(old, None)) is None:
+                continue
+            if is_lazy(new) or is_lazy(old) or old.shape == new.shape:
+                self.state[new] = held
+            else:
+                warnings.warn(
+                    f"A parameter now has shape {tuple(new.shape)}, and new state.", stacklevel=1
+                )
+        for group in self.groups if replacements else ():
+            group.params[:] = [replacements.get(param, param) for param in group.params]
+        return bool(replacements)
+
+    # State
+
+    def replace_state(self, state: dict[Any, Any], keeps_origin: bool) -> None:
+        table = state if isinstance(state, StateTable) else StateTable(state)
+        if table is not state and keeps_origin:
+            table.origin = state
+        table.caches.add(self._cache)
+        self.state = table
+        self._cache.clear()
+
+    def own_state(self) -> None:
+        """Take all tensors for the library's own, as those of a copy of an optimizer are."""
+        for param in [key for key in self.state if isinstance(key, Tensor)]:
+            self.state.entry(param).supplied.clear()
+
+    def forget(self, param: Tensor) -> None:
+        self.state.pop(param, None)
+
+    def survey(self, groups: Numbered | None = None) -> Survey:
+        """What these groups need, or all of them. It changes nothing."""
+        return self.surveyor.survey(
+            enumerate(self.groups) if groups is None else groups, self.state
+        )
+
+    def provide_all(self, survey: Survey, moves: bool) -> None:
+        """`provide`, given a survey of all the groups."""
+        listed = set(self.params())
+        self._listed = set(map(id, listed))
+        self.follower.regroup()
+        provision.settle_unlisted(self.state, survey.members, listed)
+        self.is_deferred = False
+        self.provide(survey, moves, may_have_trained=True)
+
+    def provide(self, survey: Survey, moves: bool = True, may_have_trained: bool = False) -> None:
+        """Allocate the state that is missing. If it `moves`, the rest goes where it should be."""
+        self.is_deferred |= any(map(is_lazy, survey.idle))
+        provision.refuse_in_capture(survey.members, self.state)
+        with self.platform.allocating():
+            for member in survey.members:
+                self._provide(member, moves)
+        if may_have_trained or self._has_trained:
+            algorithm_of = self.surveyor.mixture.algorithm_of
+            listed = ((algorithm_of(g), param) for g in self.groups for param in g.params)
+            provision.copy_shared_scalars(survey.members, self.state, listed)
+
+    def _provide(self, member: Member, moves: bool) -> None:
+        held, platform = (
+            self.state.entry(member.param),
+            self.surveyor.platform_of(member.param.device),
+        )
+        provision.provide(member, held, moves)
+        for key, spec in member.specs.items():
+            held.put(key, platform.kept(held[key], spec))
+        platform.place(member.param, [held[key] for key in member.specs])
+
+    def provide_if_deferred(self) -> None:
+        if self.is_deferred:
+            self.catch_up()
+            self.provide_all(self.survey(), moves=False)
+
+    def prepare_to_zero_gradients(self, writes: bool) -> None:
+        """Find the right parameters. If zeroing `writes`, wait for whatever reads the gradients."""
+        if writes:
+            self.side_stream.join()
+        self._pull_groups()
+        self.follow()
+        self.provide_if_deferred()  # on XLA, state younger than the gradients costs a compile
+
+    def begin_training(self, params: Sequence[Tensor]) -> None:
+        """Mark the state of these as used. A rule is about to write it."""
+        self.aliases.detach_initial()
+        if any(self.state[param].is_initial() for param in params):
+            for member in self.survey().members:
+                provision.redo_initial_values(member, self.state[member.param])
+        for param in params:
+            self.state[param].mark_used()
+        self._has_trained = True
+        for group in () if self.follower.is_told else self.groups:
+            group.holders.discard(self)
+
+    @contextmanager
+    def packing(self, slots: list[Slot]) -> Iterator[None]:
+        """Mark the slots whose state a plan may move, and let state dicts follow what it moves."""
+        pairs = self.aliases.of(tensor for slot in slots for tensor in slot.state.values())
+        aliases = Counter(id(live) for _, live in pairs)
+        for slot in slots:
+            own = {key: x for key, x in slot.state.items() if key not in slot.borrowed}
+            # Whoever asks for `packed=True` has asked for the tensors that they supply to move.
+            supplied = set() if self.surveyor.options.packed else self.state[slot.param].supplied
+            slot.is_movable = supplied.isdisjoint(own) and all(
+                can_move(tensor, aliases[id(tensor)]) for tensor in own.values()
+            )
+        yield
+        for alias, live in pairs:
+            if not self.aliases.is_of(alias, live):
+                alias.data = live
+
+    def load(self, checkpoint: Checkpoint, counters: dict[str, Tensor]) -> None:
+        """Copy a checked checkpoint into the groups, the state and these counters."""
+        with self.platform.allocating():
+            writes = [(counters[name], value) for name, value in checkpoint.counters.items()]
+            writes += loading.copy_settings(self.groups, checkpoint.groups)
+            loading.copy_state(checkpoint, self.state, writes, self.aliases)
+        for group in self.groups:
+            self.surveyor.mixture.configure(group)
+        self._has_trained = True
