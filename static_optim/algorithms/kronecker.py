@@ -47,7 +47,7 @@ class Kronecker(LayerOptimizer):
         return declared
 
     @staticmethod
-    def statistics_period(settings: Group) -> int:
+    def _statistics_period(settings: Group) -> int:
         return settings["TCov"]
 
     @staticmethod

@@ -80,10 +80,12 @@ class ScheduleFreeAdamW(AveragingOptimizer):
 def _summed(state: Tensors, weight: Tensor) -> Tensor:
     """The sum with this step's weight. Where there is no float64, it grows in rarer, larger terms.
 
-    A single term would be rounded away after 2^24 steps. These keep it within 2^-13 of the sum.
+    A single term would be rounded away after 2^24 steps. These lag by at most 2^-12 of the sum.
     """
     held, step = state["weight_sum"], state["step"]
     if held.dtype == torch.float64:
         return held + weight
-    stride = (step.to(held.dtype) / 2**13).floor().to(step.dtype) + 1
+    stride = torch.ones_like(step)
+    for bits in range(15, 31, 3):
+        stride = torch.where(step > 2**bits, torch.full_like(step, 2 ** (bits - 12)), stride)
     return torch.where(step % stride == 0, held + stride.to(held.dtype) * weight, held)

@@ -70,7 +70,7 @@ def _memory(tensor: Tensor) -> int | None:
 
 
 class UntracedRunner(PlainRunner):
-    """For a rule that cannot be traced. It may write in place, so it is given copies."""
+    """For a rule that cannot be traced. It may write in place, so it works on copies."""
 
     def __init__(self, slots: list[Slot], program: None) -> None:
         tasks = [slot.task._replace(rule=_on_copies(slot.task.rule)) for slot in slots]
@@ -81,7 +81,11 @@ class UntracedRunner(PlainRunner):
 def _on_copies(rule: Rule) -> Rule:
     def guarded(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         state.update({name: tensor.clone() for name, tensor in state.items()})
-        return rule(param.clone(), grad.clone(), state, {k: _copy(v) for k, v in hp.items()})
+        before = param.clone()  # the rule gets the parameter itself, with its attributes
+        new, changed = rule(param, grad.clone(), state, {k: _copy(v) for k, v in hp.items()})
+        new, changed = new.clone(), {name: value.clone() for name, value in changed.items()}
+        param.copy_(before)
+        return new, changed
 
     return guarded
 

@@ -60,7 +60,7 @@ class LayerAlgorithm(Algorithm):
         raise NotImplementedError
 
     @staticmethod
-    def statistics_period(settings: Group) -> int:
+    def _statistics_period(settings: Group) -> int:
         """How many steps lie between the batches whose statistics are taken."""
         raise NotImplementedError
 
@@ -215,14 +215,18 @@ class Curvature(Extension):
     def planning(self, slots: list[Slot], clock: Clock) -> bool:
         gathered, backend = self.statistics, self._engine.surveyor.options.backend
         was_fed, self._fed, self._clock = bool(self._fed), [], clock
-        layered: Any = [(slot, gathered.layer_of[slot.param]) for slot in slots if slot.layer]
+        layered: Any = [
+            (slot, gathered.layer_of[slot.param])
+            for slot in slots
+            if dict(slot.task.facts).get("layer")
+        ]
         needs_help = set()
         for slot, layer in (pair for pair in layered if pair[0].param is pair[1].weight):
             device, flags = slot.param.device, slot.settings.constants
             if device.type == "xla" and flags.get("solver") == "eigh":
                 warnings.warn(_SLOW_EIGH, stacklevel=1)
             recorder = gathered.feed(layer, slot, clock, product_on(device, backend))
-            recorder.period = slot.algorithm.statistics_period(flags)
+            recorder.period = slot.algorithm._statistics_period(flags)
             self._fed.append((slot, recorder))
             needs_help |= set() if _preconditions(slot) else {layer}
         for slot in (slot for slot, layer in layered if layer in needs_help):

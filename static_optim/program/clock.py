@@ -52,12 +52,12 @@ def _if_due(
     forms = [(list(like.shape), like.dtype, like.device) for like in likes]
     restorers = [_flattened(operand) for operand in operands]
 
-    def computed() -> list[Tensor]:
+    def computed() -> "list[Tensor]":  # in quotes for the Dynamo of torch 2.4
         results = compute(*[restore() for restore in restorers])
         # `torch.cond` wants fresh memory, and Inductor would drop a clone.
         return [torch.where(due.to(x.device), x, False).reshape(-1) for x in results]
 
-    def unwritten() -> list[Tensor]:
+    def unwritten() -> "list[Tensor]":
         return [torch.empty(math.prod(s), dtype=dtype, device=device) for s, dtype, device in forms]
 
     return [x.view(forms[i][0]) for i, x in enumerate(torch.cond(due, computed, unwritten, ()))]

@@ -6,6 +6,7 @@ Accelerate it is then separate. So it is to a compiler, whose graph must not tak
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, Literal
@@ -84,8 +85,7 @@ class Pack:
     def finds(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> bool:
         """Whether `tensors` lie as this pack would lay them. If so, it takes their buffer."""
         shape, places = self._layout(tensors[0], form)
-        storage, dtype = tensors[0].untyped_storage(), tensors[0].dtype
-        whole = _wholes.get(storage, storage)
+        whole, dtype = whole_of(tensors[0]), tensors[0].dtype
         found = whole.nbytes() == math.prod(shape) * dtype.itemsize and all(
             (tensor.shape, tensor.stride(), tensor.dtype) == (*place[:2], dtype)
             and tensor.data_ptr() == whole.data_ptr() + place[2] * dtype.itemsize
@@ -116,17 +116,32 @@ class Pack:
         return (self.count, first.numel()), [(*place, offset) for offset in offsets]
 
 
+def whole_of(tensor: Tensor) -> UntypedStorage:
+    """The storage of the buffer that the tensor lies in, or else its own."""
+    storage = tensor.untyped_storage()
+    return _wholes.get(storage, storage)
+
+
 def is_packed(tensor: Tensor) -> bool:
     """Whether the tensor lies in a pack's buffer."""
     return tensor.untyped_storage() in _wholes and not (tensor.is_cpu and tensor.is_shared())
 
 
-def can_move(tensor: Tensor, aliases: int = 0) -> bool:
-    """Whether no other process, library or tensor uses its memory, but for so many `aliases`."""
+def users_of_storages(tensors: Iterable[Tensor]) -> Counter[UntypedStorage]:
+    """How many of these lie in each storage."""
+    return Counter(tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor))
+
+
+def has_other_users(tensor: Tensor, known: Counter[UntypedStorage]) -> bool:
+    """Whether more tensors lie in its storage than are `known` to."""
+    return torch_private.tensors_on_storage(tensor) > known[tensor.untyped_storage()]
+
+
+def can_move(tensor: Tensor, known: Counter[UntypedStorage]) -> bool:
+    """Whether no other process uses its memory, and no tensor but those `known`."""
     if not is_ordinary(tensor) or (tensor.is_cpu and tensor.is_shared()):
         return False
-    is_torchs = tensor.untyped_storage().resizable() or is_packed(tensor)
-    return is_torchs and torch_private.tensors_on_storage(tensor) <= 1 + aliases
+    return not has_other_users(tensor, known)
 
 
 def taken_twice(tensors: Iterable[Tensor]) -> set[int]:

@@ -106,10 +106,16 @@ class Engine:
         self._place_counters()
         store.send_settings(groups)
         platform = self.surveyor.platform_of(params[0].device) if params else self._platform
-        is_final = any(member.sharder for member in survey.members)
-        if not is_final and platform.may_shard_later(params):
+        is_whole, is_sharded = (
+            len(groups) == len(store.groups),
+            any(m.sharder for m in survey.members),
+        )
+        if is_whole and self.surveyor.options.backend == "triton":
+            self.replan()
+            self.plans.current.schedules()  # refuses a kernel that does not compile
+        elif not is_sharded and platform.may_shard_later(params):
             store.is_deferred = True  # a shard of the state may be all that this rank needs
-        elif self.is_packed and len(groups) == len(store.groups):
+        elif is_whole and self.is_packed:
             self.replan()
         else:
             store.provide(survey)

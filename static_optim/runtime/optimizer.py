@@ -316,7 +316,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
 
 
 def _assemble(optimizer: Optimizer, options: Configuration, settings: dict[str, Any]) -> None:
-    optimizer._plug_in(plugins := Plugins(OneAlgorithm(optimizer, settings)))
+    optimizer._plug_in(plugins := Plugins(OneAlgorithm(optimizer, settings, options)))
     optimizer._engine = Engine(options, plugins)
     optimizer._own_step = torch_private.private_copy(_observed_step, Optimizer.step)
 

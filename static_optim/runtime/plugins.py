@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from static_optim.options import Options
+from static_optim.options import Configuration, Options
 from static_optim.program.clock import Clock
 from static_optim.program.slots import Control, Gradients, Slot, Task
 from static_optim.rules.algorithm import Algorithm, Group
@@ -84,22 +84,23 @@ def _combined(bases: tuple[type[ParamGroup], ...]) -> type[ParamGroup]:
 class OneAlgorithm(Mixture):
     """The mixture of an optimizer whose class is the algorithm of all its groups."""
 
-    def __init__(self, optimizer: Any, settings: dict[str, Any]) -> None:
-        self._optimizer = weakref.ref(optimizer)
+    def __init__(self, optimizer: Any, settings: dict[str, Any], options: Configuration) -> None:
+        self._algorithm, self._optimizer = type(optimizer), weakref.ref(optimizer)
         self._settings = settings  # `defaults` also has options, and the keys of wrappers
+        # A subclass may add a setting of its own to `defaults` after our constructor.
+        taken = {*Options.__annotations__, *optimizer.optional}
+        taken -= {key for key in MASKS if not getattr(options, key)}
+        self._later = sorted(_arguments_of(type(optimizer).__init__) - taken - settings.keys())
 
     def algorithm_of(self, group: Group) -> type[Algorithm]:
-        return type(self._optimizer())  # type: ignore[return-value]
+        return self._algorithm
 
     def settings_of(self, group: Group) -> dict[str, Any]:
-        optimizer: Any = self._optimizer()
-        # A subclass may add a setting of its own to `defaults` after our constructor.
-        later = [key for key in _arguments_of(optimizer.__class__) if key in optimizer.defaults]
-        later = [key for key in later if not (key in MASKS and getattr(optimizer.options, key))]
-        return {key: optimizer.defaults[key] for key in later} | self._settings
+        defaults = self.defaults_of(group)
+        return self._settings | {key: defaults[key] for key in self._later if key in defaults}
 
     def defaults_of(self, group: Group) -> dict[str, Any]:
-        return self._optimizer().defaults  # type: ignore[union-attr]
+        return getattr(self._optimizer(), "defaults", self._settings)  # a state dict may outlive it
 
     def configure(self, group: ParamGroup) -> None:
         pass
@@ -121,6 +122,5 @@ class OneAlgorithm(Mixture):
 
 
 @functools.lru_cache(maxsize=256)
-def _arguments_of(algorithm: type[Algorithm]) -> list[str]:
-    keys = inspect.signature(algorithm.__init__).parameters.keys() - set(algorithm.optional)
-    return sorted(key for key in keys if key in MASKS or key not in Options.__annotations__)
+def _arguments_of(constructor: Callable[..., None]) -> set[str]:
+    return set(inspect.signature(constructor).parameters)

@@ -1,4 +1,5 @@
 import copy
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -378,3 +379,18 @@ def test_hybrids_blocks_keep_their_rates_and_decays(scheduled):
     factor = 1 + scheduled
     assert settings["muon"] == pytest.approx((factor * 1.0, factor * 0.01))
     assert (settings["sinkhorn"][0], settings["adamw"][0]) == (factor * 0.25, factor * 0.125)
+
+
+@pytest.mark.parametrize("place", ["muon", "matrices", "routing"])
+def test_arguments_under_hybrid_are_read_like_any_others(place):
+    def build(**given):
+        block = {"muon": given, "matrices": {"Muon": given}, "routing": {"*0.w*": {"muon": given}}}
+        config = {"optimizer": {"Hybrid": {place: block[place], "lr": 1, "max_grad_norm": "inf"}}}
+        optimizer, _ = from_config(config, torch.nn.Sequential(torch.nn.Linear(4, 4)))
+        return next(g for g in optimizer.param_groups if g["algorithm"] == "muon" and g["params"])
+
+    group = build(Nesterov="false", learning_rate="3e-3", state_dtype="int8")
+    assert (group["nesterov"], group["lr"], group["state_dtype"]) == (False, 3e-3, torch.int8)
+    assert group["max_grad_norm"] == math.inf
+    with pytest.raises(ValueError, match=rf"Hybrid\.{place}.*nestrov: unknown key"):
+        build(nestrov=True)

@@ -17,7 +17,7 @@ from torch_xla.experimental import distributed_checkpoint as planners
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 from static_optim.runtime.store import allocation
-from static_optim_backends import xla
+from static_optim_backends.xla.sharding import is_marked
 from static_optim_checks.subject import Training
 from tests.xla.common import (
     IN_FLOAT32,
@@ -121,7 +121,7 @@ def test_an_optimizer_built_before_sharding_holds_one_whole_state_at_a_time(monk
     made, whole, allocate = [], [], allocation.allocate
 
     def counting(spec, param, value):
-        whole.append(sum(not xla.is_marked(tensor) for tensor in made))
+        whole.append(sum(not is_marked(tensor) for tensor in made))
         made.append(allocate(spec, param, value))
         return made[-1]
 

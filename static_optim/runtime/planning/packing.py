@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from static_optim import torch_private
 from static_optim.backends.packed import program_for_a_pack
 from static_optim.program.graph import Kind, Program, Unsupported
 from static_optim.program.memory import is_ordinary, memory_order, turns
-from static_optim.program.packs import Pack, is_packed
+from static_optim.program.packs import Pack, has_other_users, is_packed, users_of_storages
 from static_optim.program.slots import Slot
 from static_optim.program.tracing import trace
 from static_optim.rules.state import PARAM, STEP
@@ -100,13 +98,12 @@ def pack_weights_and_state(slots: list[Slot], idle: list[Tensor]) -> dict[Pack, 
 def _refuse_shared_memory(chosen: list[Slot], slots: list[Slot], idle: list[Tensor]) -> None:
     after_idle = turns([idle, *([slot.param] for slot in chosen)])[1:]
     overlapping = [slot for slot, turn in zip(chosen, after_idle, strict=True) if turn]
-    weights = [param for param in (*idle, *(slot.param for slot in slots)) if is_ordinary(param)]
-    ours = Counter(weight.untyped_storage().data_ptr() for weight in weights)
+    ours = users_of_storages([*idle, *(slot.param for slot in slots)])
 
     def is_in_callers_buffer(param: Tensor) -> bool:
         storage = param.untyped_storage()
         is_part = storage.resizable() and storage.nbytes() > param.nbytes
-        return is_part and torch_private.tensors_on_storage(param) > ours[storage.data_ptr()]
+        return is_part and has_other_users(param, ours)
 
     overlapping += [slot for slot in slots if slot.turn]
     for slot in overlapping + [slot for slot in chosen if is_in_callers_buffer(slot.param)]:

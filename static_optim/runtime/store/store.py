@@ -1,7 +1,6 @@
 """An optimizer's groups and state. Outside a step's arithmetic, only this object writes state."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from static_optim.backends.platform import Platform
-from static_optim.program.packs import can_move
+from static_optim.program.packs import can_move, users_of_storages
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Slot
 from static_optim.runtime.store import loading, provision
@@ -240,14 +239,15 @@ class Store:
     @contextmanager
     def packing(self, slots: list[Slot]) -> Iterator[None]:
         """Mark the slots whose state a plan may move, and let state dicts follow what it moves."""
-        pairs = self.aliases.of(tensor for slot in slots for tensor in slot.state.values())
-        aliases = Counter(id(live) for _, live in pairs)
+        tensors = [tensor for slot in slots for tensor in slot.state.values()]
+        pairs = self.aliases.of(tensors)
+        users = users_of_storages([*tensors, *(alias for alias, _ in pairs)])
         for slot in slots:
             own = {key: x for key, x in slot.state.items() if key not in slot.borrowed}
             # Whoever asks for `packed=True` has asked for the tensors that they supply to move.
             supplied = set() if self.surveyor.options.packed else self.state[slot.param].supplied
             slot.is_movable = supplied.isdisjoint(own) and all(
-                can_move(tensor, aliases[id(tensor)]) for tensor in own.values()
+                can_move(x, users) for x in own.values()
             )
         yield
         for alias, live in pairs:

@@ -7,7 +7,7 @@ import torch
 import static_optim
 from static_optim_checks import exported_optimizers
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture

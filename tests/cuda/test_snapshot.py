@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from static_optim import SGD
+from static_optim.runtime.store.groups import ParamGroup
 from static_optim_backends.cuda import snapshot
 from static_optim_backends.cuda.snapshot import gradient_addresses
 from tests.support import DEVICE, parameters, set_gradients
@@ -98,7 +99,7 @@ def test_a_sparse_gradient_is_still_refused():
 
 @pytest.mark.parametrize("params", [[3], (), [torch.ones(2, device=DEVICE).to_sparse()]])
 def test_there_is_no_snapshot_of_what_is_not_a_list_of_dense_tensors(params):
-    assert snapshot.Watch([]).snapshot([{"params": params}]) is None
+    assert snapshot.Watch([]).snapshot([ParamGroup({"params": params})]) is None
 
 
 def test_without_a_compiler_it_says_so_and_trains(monkeypatch, tmp_path, caplog):

@@ -223,3 +223,70 @@ def test_a_copy_keeps_the_options_and_counts_and_compiles():
     assert torch.dist(*weights).item() == pytest.approx(0.01, rel=1e-3)
     assert (its_optimizer.skipped_steps, its_optimizer.global_step) == (1, 1)
     assert optimizer.global_step == 0
+
+
+# Following a model that has been named
+
+
+def assign(model):
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+
+
+def replace_one_weight(model):
+    model[2].weight = nn.Parameter(model[2].weight.detach().clone())
+
+
+def replace_one_layer(model):
+    model[2] = copy.deepcopy(model[2])
+
+
+@pytest.mark.parametrize("replace", [assign, replace_one_weight, replace_one_layer])
+@pytest.mark.parametrize("when", ["before", "after", "after, by name"])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_follow_takes_any_replacement(replace, when, compiles):
+    model = network()
+    params = model.named_parameters() if "name" in when else model.parameters()
+    optimizer = static_optim.AdamW(params, lr=0.02)
+    step = torch.compile(optimizer.step, backend="eager", fullgraph=True, disable=not compiles)
+    if when == "before":
+        optimizer.follow(model)
+    train(model, optimizer, range(2), step)
+    replace(model)
+    if when != "before":
+        optimizer.follow(model)
+    assert_same(
+        train(model, optimizer, range(2, 4), step), fresh_run("AdamW", 4), rtol=0, atol=1e-6
+    )
+
+
+def test_follow_gives_a_resized_parameter_new_state_and_says_so():
+    model, optimizer = fresh_run("AdamW", 1)
+    optimizer.follow(model)
+    model[2].weight = nn.Parameter(torch.ones(7, 4))
+    with pytest.warns(UserWarning, match=r"shape \(7, 4\), and new state"):
+        train(model, optimizer, range(1))
+    assert [int(optimizer.state[param]["step"]) for param in model.parameters()] == [2, 1]
+
+
+def test_follow_refuses_a_model_that_it_cannot_match():
+    model = network()
+    optimizer = static_optim.AdamW([{"params": [param]} for param in model.parameters()])
+    assign(model)
+    with pytest.raises(ValueError, match="has none of the optimizer's parameters"):
+        optimizer.follow(model)
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_a_replacement_is_found_though_the_old_parameters_keep_gradients(told, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    model, optimizer = fresh_run("AdamW", 0)
+    if told:
+        optimizer.follow(model)
+    backward(model)
+    optimizer.step()
+    optimizer.step()
+    model.to("meta").to_empty(device="cpu")
+    if not told:  # the heap's places serve only a parameter that has changed its device
+        model.to("meta")
+    optimizer.paths()
+    assert set(map(id, optimizer.state)) == set(map(id, model.parameters()))

@@ -168,7 +168,75 @@ def test_a_committed_checkpoint_resumes_with_the_recorded_steps(name):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch cannot unpickle the models")
-@pytest.mark.parametrize("name", ["AdamW", "Hadron", "Hybrid"])
-def test_an_optimizer_that_a_release_pickled_whole_trains_on(name):
-    model, optimizer, expected = torch.load(pickles.FILE, weights_only=False)[name]
-    torch.testing.assert_close(pickles.train(model, optimizer), expected, rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("file", pickles.FILES, ids=lambda file: file.stem)
+def test_optimizers_that_a_release_pickled_whole_train_on(file):
+    for name, (model, optimizer, expected) in torch.load(file, weights_only=False).items():
+        actual = pickles.train(model, optimizer)
+        torch.testing.assert_close({name: actual}, {name: expected}, rtol=1e-4, atol=1e-5)
+        assert optimizer.param_groups[0].get("max_grad_norm") == optimizer.options.max_grad_norm
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_has_no_key_for_an_option(flat, tmp_path):
+    """Earlier releases wrote none, and `dcp.load` refuses a checkpoint that lacks a key."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as api
+
+    layout = api.StateDictOptions(flatten_optimizer_state_dict=flat)
+    model, options = nn.Linear(3, 2), dict(max_grad_norm=1.0, skip_nonfinite=True, packed=True)
+    source = static_optim.AdamW(model.parameters())
+    model(torch.ones(3)).sum().backward()
+    source.step()
+    dcp.save(api.get_optimizer_state_dict(model, source, options=layout), checkpoint_id=tmp_path)
+    target = static_optim.AdamW(model.parameters(), state_dtype=torch.float32, **options)
+    dcp.load(
+        saved := api.get_optimizer_state_dict(model, target, options=layout), checkpoint_id=tmp_path
+    )
+    api.set_optimizer_state_dict(model, target, saved, options=layout)
+    assert snapshot(target)[1] == snapshot(source)[1]
+    assert options.items() <= target.param_groups[0].items()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flag", "value"),
+    [
+        ("AdamW", "cautious", True),
+        ("AdamW", "cautious_decay", True),
+        ("AdamW", "max_grad_norm", 0.1),
+        ("AdamW", "skip_nonfinite", True),
+        ("Muon", "row_blocks", (1, 2)),
+    ],
+)
+def test_a_load_restores_a_flag_whether_it_was_on_or_off(algorithm, flag, value):
+    optimizer = trained(getattr(static_optim, algorithm), shapes=[(3, 2)])
+    (group,), off = optimizer.param_groups, copy.deepcopy(optimizer.state_dict())
+    group[flag] = value
+    on = copy.deepcopy(optimizer.state_dict())
+    optimizer.load_state_dict(off)
+    assert not group.get(flag)
+    optimizer.load_state_dict(on)
+    assert group[flag] == value
+
+
+def test_a_checkpoint_keeps_the_options_that_the_optimizer_was_built_with():
+    optimizer = trained(max_grad_norm=2.0, cautious=True)
+    optimizer.load_state_dict(trained(torch.optim.AdamW).state_dict())
+    assert all(group["cautious"] for group in optimizer.param_groups)
+    optimizer.load_state_dict(trained(max_grad_norm=1.0, backend="plain").state_dict())
+    assert [(g["max_grad_norm"], g.get("backend")) for g in optimizer.param_groups] == [
+        (2, None)
+    ] * 2
+
+
+def test_settings_under_which_the_rule_cannot_run_are_refused_before_the_load():
+    optimizer = trained(static_optim.Adam, decoupled_weight_decay=True, cautious_decay=True)
+    assert_refused(optimizer, trained(torch.optim.Adam, steps=3).state_dict(), "no effect")
+
+
+def test_a_value_that_cannot_be_copied_stops_the_load_before_it_begins():
+    optimizer, saved = trained(), trained(steps=3, lr=0.5).state_dict()
+    before, saved["state"][1]["theirs"] = snapshot(optimizer), (x for x in ())
+    with pytest.raises(TypeError, match="generator"):
+        optimizer.load_state_dict(saved)
+    assert snapshot(optimizer) == before

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from static_optim import SGD, AdamW, Lamb, Muon
+from static_optim.program.packs import whole_of
 from static_optim_checks import exported_optimizers
 from tests.rules.examples import EveryPrimitive
 from tests.support import (
@@ -25,7 +26,7 @@ MATRICES = [(4, 6), (5, 3)] * 16
 
 
 def storages(tensors):
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    return {whole_of(tensor).data_ptr() for tensor in tensors}
 
 
 def stepping(optimizer, path):
