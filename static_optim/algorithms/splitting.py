@@ -40,11 +40,11 @@ class Splitter:
     def choose(self, roles: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         """Enlist the algorithm of each role and each glob, with its arguments."""
         # Those with arguments come first, so that a bare name means the same arguments.
-        in_order = sorted(
-            roles, key=lambda role: split_choice(roles[role])[1].keys() <= set(STORAGE)
-        )
-        self.roles = roles | {role: self._enlist(roles[role]) for role in in_order}
-        self.overrides = {glob: self._enlist(wanted) for glob, wanted in overrides.items()}
+        wanted = list(enumerate([*roles.values(), *overrides.values()]))
+        wanted.sort(key=lambda pair: split_choice(pair[1])[1].keys() <= set(STORAGE))
+        labels = [label for _, label in sorted((place, self._enlist(x)) for place, x in wanted)]
+        self.roles = dict(zip(roles, labels, strict=False))
+        self.overrides = dict(zip(overrides, labels[len(roles) :], strict=True))
         for label in self._without_layer():
             self.algorithms.enlist(_WITHOUT_LAYER, {})
             self.storages[label] = self.storages.get(self.roles[MATRICES], {})

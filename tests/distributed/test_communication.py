@@ -84,4 +84,4 @@ def test_what_normuon_prodigy_and_the_cautious_mask_add(world):
     specs = [((8, 6), ROWS)] * 2
     assert one_step("NorMuon", specs) == [("all_to_all", 48)] * 2 + [("all_reduce", 4)]
     assert one_step("Prodigy", specs) == [("all_reduce", 4)]
-    assert one_step("AdamW", specs, cautious=True) == [("all_reduce", 4)]
+    assert one_step("AdamW", specs, cautious=True) == [("all_reduce", 2)]

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from static_optim import AdamW
+from static_optim.program.packs import whole_of
 
 
 def network():
@@ -31,7 +32,7 @@ def test_data_parallel_training_matches_one_process(world, bucket_views):
         for each in (optimizer, reference):
             each.step()
             each.zero_grad()
-    assert len({param.untyped_storage().data_ptr() for param in model.parameters()}) == 1
+    assert len({whole_of(param).data_ptr() for param in model.parameters()}) == 1
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
 
 

@@ -114,7 +114,7 @@ def test_a_step_in_a_distributed_job_does_not_look_at_each_module(monkeypatch):
         ("AdamW", {}),
         ("AdamW", {"cautious": True}),
         ("AdamW", {"packed": True}),
-        ("AdamW", {"backend": "triton"}),
+        pytest.param("AdamW", {"backend": "triton"}, id="triton"),
         ("AdamW", {"max_grad_norm": 1.0, "state_dtype": torch.int8}),
         ("Prodigy", {}),
         ("Hybrid", {}),

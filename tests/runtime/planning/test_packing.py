@@ -111,11 +111,12 @@ def test_compiled_code_may_read_and_write_packed_state_beside_the_step(count, ke
     def run(compiles, **options):
         optimizer = AdamW(params := parameters([(3,)] * count), **options)
         set_gradients(params, 0)
+        read, written = (optimizer.state[param][key] for param in params[1:3])
 
         def update():
-            optimizer.state[params[2]][key].mul_(2)
+            written.mul_(2)
             optimizer.step()
-            return optimizer.state[params[1]][key] * 1
+            return read * 1
 
         step, counter = compile_counted(update) if compiles else (update, None)
         results = [step() for _ in range(3)]
