@@ -16,7 +16,8 @@ CLIP_RANGE = Range(0, exclude_low=True, optional=True)
 STORAGE = ("state_dtype", "compensate")  # each group has its own
 ADJUSTABLE = (CLIP, "skip_nonfinite")  # the same in all groups, and may change between steps
 FIXED = ("backend", "packed", "specialize")  # the same in all groups, for the optimizer's life
-IN_GROUPS = (*STORAGE, *ADJUSTABLE, *FIXED)
+COMMON = ADJUSTABLE + FIXED
+IN_GROUPS = STORAGE + COMMON
 
 
 class Options(TypedDict, total=False):
@@ -79,14 +80,18 @@ class Configuration:
     def measures_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
-    def unlike(self, other: "Configuration", names: tuple[str, ...] = IN_GROUPS) -> dict[str, Any]:
-        """Those of these options whose values differ from `other`'s."""
+    def differences(
+        self, other: "Configuration", names: tuple[str, ...] = IN_GROUPS
+    ) -> dict[str, Any]:
+        """Its value for each of these options in which it differs from `other`."""
         pairs = {name: (getattr(self, name), getattr(other, name)) for name in names}
         return {name: own for name, (own, theirs) in pairs.items() if not is_same(own, theirs)}
 
-    def in_group(self, group: Mapping[str, Any], taken: Container[str]) -> "Configuration":
-        """As the group overrides them. The `taken` names are its algorithm's own settings."""
-        given = [key for key in (*IN_GROUPS, "differentiable") if key in group and key not in taken]
+    def in_group(
+        self, group: Mapping[str, Any], taken: Container[str], names: tuple[str, ...]
+    ) -> "Configuration":
+        """With the group's values for these names, but for those that its algorithm has `taken`."""
+        given = [key for key in names if key in group and key not in taken]
         changes = {key: group[key] for key in given if not is_placeholder(group[key])}
         return replace(self, **changes) if changes else self
 

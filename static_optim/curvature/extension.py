@@ -178,6 +178,14 @@ class Curvature(Extension):
     def before_survey(self) -> None:
         self.statistics.index()
 
+    def replaced(self, old: Tensor, new: Tensor) -> None:
+        if (layer := self.statistics.layer_of.get(old)) and layer.weight is old:
+            warnings.warn(
+                f"The layer {layer.name!r} has been replaced, and {self._name} has no hooks on the "
+                "new one. Call attach(model) again.",
+                stacklevel=1,
+            )
+
     def declare(self, param: Tensor, group: Group, algorithm: type[Algorithm]) -> dict[str, State]:
         layer = self.statistics.layer_of.get(param)
         if layer is None or not issubclass(algorithm, LayerAlgorithm):

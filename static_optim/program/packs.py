@@ -1,7 +1,8 @@
 """Many tensors in one buffer, so that an operator on it serves them all.
 
 Each tensor keeps a storage of its own, which is a slice of the buffer's. To pickle, safetensors and
-Accelerate it is then separate. So it is to a compiler, whose graph must not take both.
+Accelerate it is then separate. A compiler cannot see the overlap either, so a graph must not take
+both a buffer and a tensor inside it.
 """
 
 import math
@@ -74,7 +75,7 @@ class Pack:
 
         The buffer is new otherwise, since the caller may still have parts of an earlier one.
         """
-        if not (all(map(is_packed, tensors)) and self.finds(name, tensors, form)):
+        if not (all(map(is_packed, tensors)) and self.adopt_buffer(name, tensors, form)):
             shape, places = self._layout(tensors[0], form)
             self.buffers[name] = buffer = tensors[0].new_ones(shape)  # a rule may divide by padding
             for tensor, place in zip(tensors, places, strict=True):
@@ -82,8 +83,8 @@ class Pack:
             torch_private.note_move()
         self._slices[name] = [tensor.untyped_storage() for tensor in tensors]
 
-    def finds(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> bool:
-        """Whether `tensors` lie as this pack would lay them. If so, it takes their buffer."""
+    def adopt_buffer(self, name: str, tensors: Sequence[Tensor], form: Form = "elements") -> bool:
+        """Take over the buffer in which `tensors` lie as this pack would lay them, if they do."""
         shape, places = self._layout(tensors[0], form)
         whole, dtype = whole_of(tensors[0]), tensors[0].dtype
         found = whole.nbytes() == math.prod(shape) * dtype.itemsize and all(
@@ -144,7 +145,7 @@ def can_move(tensor: Tensor, known: Counter[UntypedStorage]) -> bool:
     return not has_other_users(tensor, known)
 
 
-def taken_twice(tensors: Iterable[Tensor]) -> set[int]:
+def overlapped_buffers(tensors: Iterable[Tensor]) -> set[int]:
     """The addresses of the buffers that are among `tensors` both whole and in part."""
     storages = [tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)]
     in_part = {_wholes[each].data_ptr() for each in storages if each in _wholes}
@@ -160,7 +161,7 @@ def _part_of(buffer: Tensor, shape: Sequence[int], strides: Sequence[int], offse
 
 
 def _width(numels: list[int], least: int) -> int:
-    """The least keeps blocks whole, and every view aligned to 16 bytes."""
+    """The length of a row: a multiple of `least` that wastes little on padding."""
     if len(set(numels)) == 1:
         return numels[0] + -numels[0] % least
     allowed = sum(numels) / 32

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from static_optim import torch_private
-from static_optim.program.packs import taken_twice
+from static_optim.program.packs import overlapped_buffers
 from static_optim.program.slots import Gradients
 from static_optim.rules.state import PARAM
 from static_optim.runtime.counters import Counters
@@ -80,7 +80,7 @@ class Bridge:
             plans.clear()
 
     def _expose_overlaps(self, inputs: list[Tensor]) -> bool:
-        plans, addresses, found = self._host.plans, taken_twice(inputs), False
+        plans, addresses, found = self._host.plans, overlapped_buffers(inputs), False
         for pack, slots in plans.current.packs().items() if addresses else ():
             names = {name for name, each in pack.buffers.items() if each.data_ptr() in addresses}
             plans.tracing.touches_weights |= PARAM in names

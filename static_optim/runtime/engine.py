@@ -1,7 +1,8 @@
 """The engine behind every optimizer: the order of the work, and nothing of any one algorithm."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,7 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
 from static_optim.backends.dtensor.sharing import replicas_of, require_alike
-from static_optim.options import ADJUSTABLE, CLIP, DEFAULTS, FIXED, Configuration, is_same
+from static_optim.options import (
+    ADJUSTABLE,
+    CLIP,
+    COMMON,
+    DEFAULTS,
+    FIXED,
+    IN_GROUPS,
+    Configuration,
+    is_same,
+)
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.runtime import control
 from static_optim.runtime.bridge import Bridge
@@ -23,7 +33,9 @@ from static_optim.runtime.plugins import Plugins
 from static_optim.runtime.store.groups import ParamGroup, normalised
 from static_optim.runtime.store.loading import Checkpoint
 from static_optim.runtime.store.members import Member, Survey, Surveyor
-from static_optim.runtime.store.store import Store
+from static_optim.runtime.store.store import IN_TWO_GROUPS, Store
+
+Defaults = Callable[[], dict[str, Any]]  # gives the optimizer's `defaults`
 
 
 class Engine:
@@ -34,7 +46,9 @@ class Engine:
 
     counters: Counters  # from `start` on
 
-    def __init__(self, options: Configuration, plugins: Plugins) -> None:
+    def __init__(self, options: Configuration, plugins: Plugins, defaults: Defaults) -> None:
+        self._defaults = defaults
+        self._defaults_seen: list[Any] = []
         self.mixture, self.extensions = plugins.mixture, plugins.extensions
         self.surveyor = Surveyor(options, self.mixture, self.extensions, plugins.platform_of)
         self.plans = Plans(job for extension in self.extensions for job in extension.jobs)
@@ -46,15 +60,15 @@ class Engine:
 
     # Admitting groups
 
-    def take_options_from_groups(self) -> None:
-        """Adopt those that all groups bring, as when they come from another optimizer."""
+    def take_options_from_groups(self, keywords: Container[str]) -> None:
+        """Adopt the groups' common options, unless the constructor's `keywords` contradict them."""
         given = self.surveyor.options
         common = self.surveyor.common_options(enumerate(self.store.groups))
-        brought = common.unlike(given, ADJUSTABLE + FIXED)
-        for name in brought.keys() & given.unlike(DEFAULTS).keys():
+        brought = common.differences(given, COMMON)
+        for name in (name for name in brought if name in keywords):
             raise ValueError(
-                f"{name} is {getattr(given, name)!r}, but the groups have {brought[name]!r}. They "
-                "may have it from another optimizer: build new ones, or give it in one place"
+                f"{name} is {getattr(given, name)!r}, but the groups have {brought[name]!r}: "
+                "give it in one place"
             )
         self.surveyor.options = replace(given, **brought)
 
@@ -63,35 +77,43 @@ class Engine:
         options = self.surveyor.options
         self.counters = Counters(options.specialize, counters)
         self.has_started, self.is_packed = True, options.packed
+        self._defaults().update(options.differences(DEFAULTS) | self._defaults())
+        self._check_defaults(options)
         self.admit_all()
 
     def add_group(self, given: dict[str, Any]) -> None:
         """Check a group, fill in its defaults and add it. A refusal leaves `given` as it was."""
         store, index = self.store, len(self.store.groups)
-        filled = normalised(given, self._defaults_for(given), store.groups[0] if index else None)
+        defaults, options = self._defaults_for(given)
+        filled = normalised(
+            getattr(given, "origin", given), defaults, store.groups[0] if index else None
+        )
         if store.holds_any(filled["params"]):
-            raise ValueError("some parameters appear in more than one parameter group")
+            raise ValueError(IN_TWO_GROUPS)
         self.surveyor.given_shapes.update(p.shape for p in filled["params"] if not is_lazy(p))
-        trial = [(index, store.group_type(filled))]
+        trial = [(index, store.group_type(filled, options))]
         self.surveyor.check_settings(trial)
         survey = None
         if self.has_started:
             self._options_in_force([*enumerate(store.groups[:1]), *trial])
             self._check_rules((survey := store.survey(trial)).members)
         given.update(filled)
-        added = store.append_group(given)
+        added = store.append_group(given, options)
         if survey is not None:
             self._admit([(index, added)], survey)
 
-    def _defaults_for(self, group: dict[str, Any]) -> dict[str, Any]:
-        options, defaults = self.surveyor.options, self.mixture.defaults_of(group)
-        defaults = options.unlike(DEFAULTS) | defaults
-        if self.has_started and self.store.groups:  # the clip may have changed since
-            current = self.surveyor.terms(0, self.store.groups[0]).options
-            defaults |= current.unlike(options, ADJUSTABLE)
+    def _defaults_for(self, group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings and the options that a new group gets, if it has none of its own."""
+        defaults, own = dict(self.mixture.defaults_of(group)), self.mixture.settings_of(group)
         for extension in self.extensions:
             defaults |= extension.group_defaults()
-        return defaults
+        given = self._defaults() | defaults
+        options = getattr(group, "fallbacks", {}) | {k: given[k] for k in IN_GROUPS if k in given}
+        if self.has_started and self.store.groups:  # the clip may have changed since
+            first = self.store.groups[0]
+            options |= {key: first[key] for key in ADJUSTABLE if key in first}
+        settings = {key: x for key, x in defaults.items() if key in own or key not in IN_GROUPS}
+        return settings, {key: value for key, value in options.items() if key not in own}
 
     def admit_all(self) -> None:
         """Check the groups and give them their state, once they are built, loaded or routed."""
@@ -128,7 +150,7 @@ class Engine:
 
     def _options_in_force(self, groups: Any) -> Configuration:
         options = self.surveyor.common_options(groups)
-        for name in options.unlike(self.surveyor.options, FIXED):
+        for name in options.differences(self.surveyor.options, FIXED):
             raise ValueError(f"{name} cannot change once the optimizer is built: build a new one")
         return options
 
@@ -145,9 +167,10 @@ class Engine:
         store.pull()
         gradients = self.plans.find(store.groups)
         # A parameter that the model has replaced gets no gradient, so that calls for a close look.
-        if store.follow(thorough=gradients is None or not gradients.regular, strict=True):
+        is_suspect = gradients is None or not gradients.regular or store.follower.has_model
+        if store.follow(thorough=is_suspect, strict=True):
             gradients = None
-        if gradients is None or not self._do_clips_agree():
+        if gradients is None or not self._do_options_hold():
             self.replan()
             gradients = self.plans.find(store.groups)
         for extension in self.extensions:
@@ -155,13 +178,23 @@ class Engine:
         assert gradients is not None
         return self.plans.current, gradients
 
-    def _do_clips_agree(self) -> bool:
-        """Whether all groups have one clip. A new value reaches a plan without outdating it."""
-        if self.plans.current.clip is None:
-            return True
-        built = self.surveyor.options.max_grad_norm
-        first, *others = (origin.get(CLIP, built) for origin in self.plans.current.origins)
-        return all(is_same(first, other) for other in others)
+    def _do_options_hold(self) -> bool:
+        """Check what changes without outdating a plan: the clip's value, and `defaults`."""
+        if not all(map(is_, map(self._defaults().get, COMMON), self._defaults_seen)):
+            return False
+        plan, built = self.plans.current, self.surveyor.options.max_grad_norm
+        clips = [] if plan.clip is None else [group.get(CLIP, built) for group in plan.groups]
+        return all(is_same(clips[0], other) for other in clips[1:])
+
+    def _check_defaults(self, options: Configuration) -> None:
+        """Refuse a common option that has been written to `defaults` alone."""
+        values = list(map(self._defaults().get, COMMON))
+        own = self.mixture.settings_of(self.store.groups[0]) if self.store.groups else ()
+        for key, value, seen in zip(COMMON, values, self._defaults_seen, strict=False):
+            is_new = value is not seen and key in self._defaults() and key not in own
+            if is_new and not is_same(value, getattr(options, key)):
+                raise ValueError(f"{key} has changed in defaults alone: write it to every group")
+        self._defaults_seen = values
 
     def replan(self) -> None:
         """Check everything, make the state fit the parameters as they are, and plan for them."""
@@ -169,6 +202,8 @@ class Engine:
         store.catch_up()
         surveyor.check_settings(groups := list(enumerate(store.groups)))
         options, survey = self._options_in_force(groups), store.survey()
+        self._check_defaults(options)
+        store.check_added_groups()
         store.provide_all(survey, moves=True)
         self._place_counters()
         self.counters.set_measuring(options.measures_norm)

@@ -1,7 +1,9 @@
 """The base class of every optimizer: torch's interface and our public methods, over an engine."""
 
+import warnings
+import weakref
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from static_optim import torch_private
-from static_optim.options import DEFAULTS, FIXED, Configuration, Options
+from static_optim.options import ADJUSTABLE, DEFAULTS, FIXED, IN_GROUPS, Configuration, Options
 from static_optim.program.clock import HostClock
 from static_optim.rules.algorithm import Algorithm, Group, checked_settings
 from static_optim.rules.direction import MASKS
@@ -64,10 +66,12 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
         switches = {key: settings.pop(key, None) for key in self.optional}
         switches |= {key: True for key in MASKS if getattr(configuration, key)}
         _assemble(self, configuration, settings)
-        super().__init__(params, settings | {k: v for k, v in switches.items() if v is not None})
-        self._engine.take_options_from_groups()
+        defaults = settings | {key: value for key, value in switches.items() if value is not None}
+        # Even one that is given its usual value overrides that of groups from another optimizer.
+        given = {key: getattr(configuration, key) for key in IN_GROUPS if key in options}
+        super().__init__(params, given | defaults)
+        self._engine.take_options_from_groups(options)
         self._engine.start({})
-        self.defaults.update(self.options.unlike(DEFAULTS) | self.defaults)
 
     def _plug_in(self, plugins: Plugins) -> None:
         """Add to what the engine is built with. An override calls its parent's first."""
@@ -142,6 +146,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
             engine.bridge.prepare_to_read()
         else:
             engine.store.side_stream.join()
+            engine.store.follow(thorough=False)
             engine.store.provide_if_deferred()
         return engine.store.state
 
@@ -151,19 +156,23 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
 
     @property
     def options(self) -> Configuration:
-        """The shared options as they were given. The groups hold those that are in force."""
-        return self._engine.surveyor.options
+        """The shared options. A group may have its own `state_dtype` and `compensate`."""
+        engine = self._engine
+        if is_dynamo_compiling() or not engine.store.groups:
+            return engine.surveyor.options
+        return engine.surveyor.terms(0, engine.store.groups[0], ADJUSTABLE).options
 
     @options.setter
     def options(self, options: Configuration) -> None:
         if not isinstance(options, Configuration):
             raise TypeError(f"options is static_optim's own attribute, and cannot be {options!r}")
-        changes = options.unlike(self.options, tuple(each.name for each in fields(options)))
+        changes = options.differences(self.options, tuple(each.name for each in fields(options)))
         for name in changes.keys() & FIXED:
             raise ValueError(f"{name} cannot change once the optimizer is built: build a new one")
         for settings in (self.defaults, *self.param_groups):
             settings.update(changes)
-        self._engine.surveyor.options = options
+        surveyor = self._engine.surveyor  # a checkpoint tells adjustments by what it was built with
+        surveyor.options = replace(options, **surveyor.options.differences(options, ADJUSTABLE))
 
     @property
     def global_step(self) -> Tensor:
@@ -283,14 +292,15 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
     def __getstate__(self) -> dict[str, Any]:
         engine = self._engine
         engine.store.catch_up()
-        own = {"options": self.options, **engine.counters.saved(), **engine.mixture.pickled()}
-        return super().__getstate__() | own
+        own = {"options": engine.surveyor.options, "_groups_have_options": True}
+        return super().__getstate__() | own | engine.counters.saved() | engine.mixture.pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Make a copy, or replace the groups and state of this optimizer, as wrappers do."""
         state, is_copy = dict(state), "_engine" not in vars(self)
         counts = {name: state.pop(name) for name in counters.SAVED if name in state}
         options, settings = state.pop("options", None), state.pop("_own_defaults", None)
+        has_options = state.pop("_groups_have_options", False)
         if is_copy:
             _assemble(self, options, dict(state["defaults"]) if settings is None else settings)
         engine, had_key = self._engine, "differentiable" in state.get("defaults", ())
@@ -309,16 +319,32 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
                 setattr(self, name, count)
             engine.admit_all()
             return
-        for each in (self.defaults, *self.param_groups):  # an earlier release kept options apart
-            each.update({k: v for k, v in options.unlike(DEFAULTS).items() if k not in each})
-        engine.store.own_state()
+        for group in engine.store.groups:
+            if not has_options:
+                _drop_ignored_options(group, engine.mixture.settings_of(group))
+            group.fallbacks = options.differences(DEFAULTS)
+        engine.store.claim_state()
         engine.start(counts)
 
 
 def _assemble(optimizer: Optimizer, options: Configuration, settings: dict[str, Any]) -> None:
-    optimizer._plug_in(plugins := Plugins(OneAlgorithm(optimizer, settings, options)))
-    optimizer._engine = Engine(options, plugins)
+    reference = weakref.ref(optimizer)
+
+    def defaults() -> dict[str, Any]:
+        return getattr(reference(), "defaults", {})  # a state dict may outlive the optimizer
+
+    plugins = Plugins(OneAlgorithm(type(optimizer), settings, options, defaults))
+    optimizer._plug_in(plugins)
+    optimizer._engine = Engine(options, plugins, defaults)
     optimizer._own_step = torch_private.private_copy(_observed_step, Optimizer.step)
+
+
+def _drop_ignored_options(group: dict[str, Any], own: dict[str, Any]) -> None:
+    """Remove the options that a group of an earlier release's pickle held to no effect."""
+    for key in [key for key in IN_GROUPS if key in group and key not in own]:
+        warnings.warn(
+            f"A group's {key}={group.pop(key)!r} had no effect, and is dropped.", stacklevel=1
+        )
 
 
 def _set_counter(owner: counters.Counters, counter: Tensor, count: int | Tensor) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,13 +83,19 @@ def _combined(bases: tuple[type[ParamGroup], ...]) -> type[ParamGroup]:
 class OneAlgorithm(Mixture):
     """The mixture of an optimizer whose class is the algorithm of all its groups."""
 
-    def __init__(self, optimizer: Any, settings: dict[str, Any], options: Configuration) -> None:
-        self._algorithm, self._optimizer = type(optimizer), weakref.ref(optimizer)
+    def __init__(
+        self,
+        algorithm: Any,
+        settings: dict[str, Any],
+        options: Configuration,
+        defaults: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._algorithm, self._defaults = algorithm, defaults
         self._settings = settings  # `defaults` also has options, and the keys of wrappers
         # A subclass may add a setting of its own to `defaults` after our constructor.
-        taken = {*Options.__annotations__, *optimizer.optional}
+        taken = {*Options.__annotations__, *algorithm.optional}
         taken -= {key for key in MASKS if not getattr(options, key)}
-        self._later = sorted(_arguments_of(type(optimizer).__init__) - taken - settings.keys())
+        self._later = sorted(_arguments_of(algorithm.__init__) - taken - settings.keys())
 
     def algorithm_of(self, group: Group) -> type[Algorithm]:
         return self._algorithm
@@ -100,7 +105,7 @@ class OneAlgorithm(Mixture):
         return self._settings | {key: defaults[key] for key in self._later if key in defaults}
 
     def defaults_of(self, group: Group) -> dict[str, Any]:
-        return getattr(self._optimizer(), "defaults", self._settings)  # a state dict may outlive it
+        return self._defaults()
 
     def configure(self, group: ParamGroup) -> None:
         pass

@@ -156,3 +156,12 @@ def test_zeroed_gradients_lose_their_graph(packed):
         (product,) = torch.autograd.grad(param.grad, param, torch.ones(3), retain_graph=True)
         assert product.tolist() == [1, 1, 1]
         optimizer.step()
+
+
+def test_a_parameter_that_was_put_in_by_hand_cannot_join_a_second_group_either():
+    first, second = parameters()
+    optimizer = SGD([first])
+    optimizer.param_groups[0]["params"].append(second)
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": [second]})
+        optimizer.step()

@@ -13,7 +13,15 @@ import static_optim
 from static_optim import SGD, AdamW, Hybrid
 from static_optim.schedules import Linear
 from static_optim_checks import exported_optimizers
-from tests.support import DEVICE, PATHS, compile_counted, on_path, parameters, set_gradients
+from tests.support import (
+    DEVICE,
+    PATHS,
+    compile_counted,
+    on_path,
+    parameters,
+    set_gradients,
+    through_a_file,
+)
 
 OPTIONS = dict(max_grad_norm=0.5, skip_nonfinite=True, state_dtype=torch.bfloat16, specialize=True)
 
@@ -228,3 +236,51 @@ def test_every_flag_is_checked_for_its_type(name, value):
     for flag in (*flags, "maximize", "cautious", "packed", "skip_nonfinite", "compensate"):
         with pytest.raises(ValueError, match=f"{flag} (must be True or False|needs a momentum)"):
             factory(model if name == "Hybrid" else model.parameters(), **{flag: value})
+
+
+@pytest.mark.parametrize("source", ["the caller's dicts", "param_groups"])
+def test_a_second_optimizer_on_the_same_groups_has_its_own_options(source):
+    given = [{"params": (params := zeros())}]
+    first = SGD(given, lr=1, max_grad_norm=0.5, state_dtype=torch.int8)
+    explicit = dict(max_grad_norm=None, state_dtype=None) if source == "param_groups" else {}
+    second = SGD(first.param_groups if explicit else given, **explicit)
+    assert [length_of(each.step, params) for each in (first, second)] == pytest.approx([0.5, 20])
+    assert second.param_groups[0].get("state_dtype") is None and "max_grad_norm" not in given[0]
+
+
+def test_a_common_option_in_the_defaults_alone_is_refused():
+    optimizer = SGD(params := zeros(), lr=1)
+    optimizer.step()
+    optimizer.defaults["max_grad_norm"] = 0.5
+    with pytest.raises(ValueError, match="write it to every group"):
+        optimizer.step()
+    optimizer.param_groups[0]["max_grad_norm"] = 0.5
+    assert length_of(optimizer.step, params) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("limit", [0.25, torch.tensor(0.25), None], ids=repr)
+@pytest.mark.parametrize("by_attribute", [False, True])
+def test_a_clip_that_was_changed_is_saved(limit, by_attribute):
+    source, target = (SGD(zeros(), max_grad_norm=1.0) for _ in range(2))
+    if by_attribute:
+        source.options = dataclasses.replace(source.options, max_grad_norm=limit)
+    else:
+        source.param_groups[0]["max_grad_norm"] = limit
+    target.load_state_dict(through_a_file(source.state_dict()))
+    assert target.options.max_grad_norm == limit
+
+
+def test_a_bad_clip_does_not_stand_in_the_way_of_saving():
+    optimizer = SGD(zeros())
+    optimizer.param_groups[0]["max_grad_norm"] = -1
+    assert optimizer.state_dict()["state"].keys() == {0}
+
+
+def test_options_that_an_earlier_releases_pickle_ignored_are_dropped():
+    state = copy.deepcopy(SGD(zeros(), lr=1).__getstate__())
+    del state["_groups_have_options"]
+    state["param_groups"][0] |= {"max_grad_norm": -1, "backend": "nccl"}
+    optimizer = SGD.__new__(SGD)
+    with pytest.warns(UserWarning, match="had no effect, and is dropped"):
+        optimizer.__setstate__(state)
+    assert optimizer.paths() and optimizer.options.max_grad_norm is None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from static_optim.options import ADJUSTABLE, IN_GROUPS, is_placeholder
+from static_optim.options import ADJUSTABLE, IN_GROUPS, is_placeholder, is_same
 from static_optim.rules.algorithm import checked_settings
 from static_optim.rules.curve import Curve
 from static_optim.rules.direction import MASKS
@@ -61,7 +61,7 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
         checkpoint.groups.append(
             saved := _read_settings(store, index, saved_group, states, adjusted)
         )
-        terms = store.surveyor.terms(index, _after_loading(store, group, saved))
+        terms = store.surveyor.terms(index, _after_loading(store, group, saved), IN_GROUPS)
         checked_settings(terms.algorithm, terms.group.origin, f"group {index}")
         has_state = "saved_by" in saved_group and (
             saved_state or count_in(saved_group["global_step"])
@@ -136,8 +136,11 @@ def _read_settings(
     mixture.amend_saved(group, settings)
     if not ours:
         return SavedGroup(settings, [])
-    for key in (key for key in ADJUSTABLE if key in options and (key in group or key in adjusted)):
-        settings[key] = adjusted.get(key, getattr(terms.options, key))
+    for key in (key for key in ADJUSTABLE if key in options):
+        built = getattr(terms.options, key)
+        value = _with_curves(key, adjusted[key], group.get(key)) if key in adjusted else built
+        if not is_same(value, group.get(key, built)):
+            settings[key] = value
     switches = (*MASKS, *algorithm.optional)
     return SavedGroup(settings, [key for key in switches if key in group and key not in settings])
 

@@ -5,11 +5,12 @@ The stamp is in the groups because torch.distributed.checkpoint drops other top-
 
 import functools
 import warnings
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from static_optim.options import ADJUSTABLE, IN_GROUPS
+from static_optim.options import ADJUSTABLE, IN_GROUPS, is_same
 from static_optim.rules.curve import Curve
 from static_optim.rules.state import STEP
 from static_optim.runtime import counters
@@ -89,10 +90,15 @@ def _options(store: Store, terms: Terms) -> dict[str, Any]:
     Leaving those out would break `flatten_optimizer_state_dict`, which wants every key of a live
     group. With their values, `dcp.load` would look for them in checkpoints of earlier releases.
     """
-    held = [key for key in IN_GROUPS if key in terms.group and key not in terms.names]
-    adjusted = terms.options.unlike(store.surveyor.options, ADJUSTABLE)
-    plain = {key: x for key, x in adjusted.items() if x is None or isinstance(x, int | float)}
-    return {key: plain.get(key, {}) for key in held}
+    group, built = terms.group, store.surveyor.options
+    saved: dict[str, Any] = {
+        key: {} for key in IN_GROUPS if key in group and key not in terms.names
+    }
+    for key in saved.keys() & ADJUSTABLE:
+        if not is_same(value := group[key], getattr(built, key)):
+            is_number = isinstance(value, Real | Tensor) and not isinstance(value, bool)
+            saved[key] = float(value) if is_number else _as_data(value)
+    return saved
 
 
 def _as_data(setting: Any) -> Any:

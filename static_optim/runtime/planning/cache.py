@@ -43,7 +43,7 @@ class Plans:
         kind = PackedPlan if blueprint.options.packed else ShardedPlan if is_sharded else Plan
         plan = kind(blueprint, self.tracing)
         self._switch_to(plan)
-        self._others.pop(_key(plan.groups, plan.members), None)
+        self._others.pop(_key(plan.groups, plan.all_params), None)
         excess = sum(1 + len(each.slots) for each in self._others.values()) - _OVERLAP * stateful
         while excess > 0:
             excess -= 1 + len(self._others.pop(next(iter(self._others))).slots)
@@ -51,9 +51,9 @@ class Plans:
 
     def _switch_to(self, plan: Plan) -> None:
         if (before := self.current) is not None:
-            self._others[_key(before.groups, before.members)] = before
+            self._others[_key(before.groups, before.all_params)] = before
         self.current = plan
 
 
-def _key(groups: list[Any], members: list[Tensor]) -> tuple[int, ...]:
-    return *map(id, groups), *map(id, members)
+def _key(groups: list[Any], params: list[Tensor]) -> tuple[int, ...]:
+    return *map(id, groups), *map(id, params)

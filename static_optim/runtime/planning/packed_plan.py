@@ -28,7 +28,7 @@ class PackedPlan(Plan):
         self._views: list[list[Tensor]] = []
         for pack, params in self._packs.items():
             views: list[Any] = [_ours.get(id(param.grad)) for param in params]
-            if any(view is None for view in views) or not pack.finds(GRAD, views):
+            if any(view is None for view in views) or not pack.adopt_buffer(GRAD, views):
                 views = pack.new_views(GRAD, packing.gradient_dtype(params[0]))
                 _ours.update({id(view): view for view in views})
             _adopt(params, views)
@@ -57,7 +57,7 @@ class PackedPlan(Plan):
         if not self._views_unmoved() or (gradients := self._checked_gradients(groups)) is None:
             return None
         pairs = zip(self._packs, self._views, strict=True)
-        if not (gradients.regular or all(pack.finds(GRAD, views) for pack, views in pairs)):
+        if not (gradients.regular or all(pack.adopt_buffer(GRAD, views) for pack, views in pairs)):
             return None
         if sum(map(_adopt, self._packs.values(), self._views)):
             gradients = self._checked_gradients(groups)

@@ -107,7 +107,9 @@ def _refuse_shared_memory(chosen: list[Slot], slots: list[Slot], idle: list[Tens
 
     overlapping += [slot for slot in slots if slot.turn]
     for slot in overlapping + [slot for slot in chosen if is_in_callers_buffer(slot.param)]:
-        raise ValueError(f"packed=True would part {slot.name} from one that shares its memory")
+        raise ValueError(
+            f"packed=True would part {slot.name} from one that shares its memory: clone it"
+        )
     for slot in chosen:
         if not (slot.is_movable or all(map(is_packed, _own_state(slot)))):
             raise ValueError(f"packed=True would move the state of {slot.name}, which is shared")

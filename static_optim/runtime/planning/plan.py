@@ -60,7 +60,7 @@ class Plan:
         # Traced code reads these. It would be guarded on the clip's value if it read the options.
         self.backend, self.skips_nonfinite = self.options.backend, self.options.skip_nonfinite
         self.origins = [group.origin for group in groups]
-        self.members = _members(groups)
+        self.all_params = _params_of(groups)
         self.params = [slot.param for slot in slots]
         self.has_run = self.is_marked = False
         self.shardings: Any = None
@@ -118,7 +118,7 @@ class Plan:
         return gradients
 
     def _checked_gradients(self, groups: list[Any]) -> Gradients | None:
-        if not all(map(is_, _members(groups), self.members)):
+        if not all(map(is_, _params_of(groups), self.all_params)):
             return None
         if any(param.grad is not None for param in self.idle):
             return None
@@ -248,7 +248,7 @@ def outline(groups: list[Any]) -> tuple[list[tuple[int, int, int]], bool]:
     return own, sums_in_float32()
 
 
-def _members(groups: list[Any]) -> list[Tensor]:
+def _params_of(groups: list[Any]) -> list[Tensor]:
     return list(chain.from_iterable(group.params for group in groups))
 
 

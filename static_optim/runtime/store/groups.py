@@ -2,9 +2,8 @@
 
 import warnings
 import weakref
-from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,16 +18,13 @@ from static_optim.rules.direction import MASKED, MASKS
 from static_optim.rules.ranges import Ranges, checked
 from static_optim.runtime.store.watched import Mirror
 
-Kind = TypeVar("Kind", bound="ParamGroup")
-
 _READ_BY_PLANS = frozenset(("param_names", "differentiable", *MASKS, *IN_GROUPS))
-
-# So that one dict has one stand-in, however often and to whichever optimizers it is given.
-_stand_ins: "weakref.WeakValueDictionary[tuple[type, int], Any]" = weakref.WeakValueDictionary()
 
 
 class Holder(Protocol):
-    def follow_if_replaced(self, params: Sequence[Tensor]) -> None: ...
+    """A store that holds the group."""
+
+    def follow_in(self, group: "ParamGroup") -> None: ...
 
 
 class ParamGroup(Mirror):
@@ -38,25 +34,18 @@ class ParamGroup(Mirror):
     step refuses: some schedulers overshoot zero after the last step, where it does no harm.
 
     Attributes:
+        fallbacks: The optimizer's options. In the caller's dict, they would reach the next
+            optimizer that is built from it.
         holders: The stores that expect the model to replace parameters. They get to put in the new
             ones before other code sees `group["params"]`. Our own code reads `group.params`.
     """
 
-    def __init__(self, origin: dict[str, Any]) -> None:
-        super().__init__(origin)
+    def __init__(self, origin: dict[str, Any], fallbacks: dict[str, Any] | None = None) -> None:
+        super().__init__(origin, fallbacks)
         self.version = 0
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._copies: dict[tuple[type[Algorithm], Any, torch.device], DeviceSettings] = {}
         self._clips: dict[torch.device, DeviceSettings] = {}
-
-    @classmethod
-    def of(cls: type[Kind], group: dict[str, Any]) -> Kind:
-        """The group itself, or what stands in for a plain dict."""
-        if isinstance(group, cls):
-            return group
-        if (stand_in := _stand_ins.get((cls, id(group)))) is None:
-            stand_in = _stand_ins[cls, id(group)] = cls(group)
-        return stand_in
 
     @property
     def params(self) -> list[Tensor]:
@@ -65,8 +54,8 @@ class ParamGroup(Mirror):
     def __getitem__(self, key: Any) -> Any:
         if key == "params" and self.holders:
             for holder in list(self.holders):
-                holder.follow_if_replaced(self.params)
-        return self.origin[key]
+                holder.follow_in(self)
+        return super().__getitem__(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if key == "lr" and "initial_lr" in self.origin:  # the mark of a scheduler
@@ -105,7 +94,7 @@ class ParamGroup(Mirror):
         return settings
 
     def masks(self, taken: tuple[str, ...]) -> tuple[str, ...]:
-        """Those that are on. A user's algorithm may have `taken` one's name for its own setting."""
+        """The masks that are on, but for those whose names the algorithm has `taken` for itself."""
         return tuple(key for key in MASKS if key not in taken and self.get(key))
 
     def clip_on_device(self, limit: Any, device: torch.device) -> DeviceSettings:
@@ -119,7 +108,7 @@ class ParamGroup(Mirror):
 
     @torch_private.never_traced
     def changed(self, key: Any, previous: Any) -> None:
-        is_new = self.origin.get(key) is not previous
+        is_new = self.origin.get(key) is not previous or key in self.fallbacks
         if key in _READ_BY_PLANS and is_new and not (key == CLIP and self._send_clip()):
             self.version += 1
         for (algorithm, names, _), settings in self._copies.items():
@@ -144,7 +133,7 @@ class ParamGroup(Mirror):
 
     def _send_clip(self) -> bool:
         try:
-            limit = checked_clip(self.origin.get(CLIP))
+            limit = checked_clip(self.get(CLIP))
         except ValueError:
             return False
         served = [settings.write(CLIP, limit, self) for settings in self._clips.values()]

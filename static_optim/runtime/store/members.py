@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from static_optim.backends.dtensor import layout
-from static_optim.options import ADJUSTABLE, FIXED, Configuration
+from static_optim.options import ADJUSTABLE, COMMON, STORAGE, Configuration
 from static_optim.program.memory import is_ordinary
 from static_optim.program.slots import Slot
 from static_optim.rules.algorithm import Algorithm, Group, checked_settings
@@ -27,7 +27,7 @@ Numbered = Iterable[tuple[int, ParamGroup]]  # groups, each with its index in `p
 
 
 class Terms(NamedTuple):
-    """What a group's parameters are trained under."""
+    """A group, with the algorithm and the options that its parameters are trained under."""
 
     group: ParamGroup
     algorithm: type[Algorithm]
@@ -36,7 +36,7 @@ class Terms(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A parameter that needs state."""
+    """A parameter that needs state, with the declarations of that state."""
 
     name: str
     param: Tensor
@@ -74,10 +74,11 @@ class Surveyor:
 
     # Groups
 
-    def terms(self, index: int, group: ParamGroup) -> Terms:
+    def terms(self, index: int, group: ParamGroup, reads: tuple[str, ...] = STORAGE) -> Terms:
+        """What the group is trained under. It may override the options that this `reads`."""
         algorithm, names = self.mixture.algorithm_of(group), tuple(self.mixture.settings_of(group))
         try:
-            return Terms(group, algorithm, names, self.options.in_group(group, names))
+            return Terms(group, algorithm, names, self.options.in_group(group, names, reads))
         except ValueError as error:
             raise ValueError(f"{algorithm.__name__}, group {index}: {error}") from None
 
@@ -87,11 +88,12 @@ class Surveyor:
 
     def common_options(self, groups: Numbered) -> Configuration:
         """The options of the whole optimizer, on which the groups must agree."""
-        (first, common), *others = [(i, self.terms(i, g).options) for i, g in groups] or [
-            (0, self.options)
+        each = [
+            (i, self.terms(i, group, (*COMMON, "differentiable")).options) for i, group in groups
         ]
+        (first, common), *others = each or [(0, self.options)]
         for index, options in others:
-            for name, value in options.unlike(common, ADJUSTABLE + FIXED).items():
+            for name, value in options.differences(common, COMMON).items():
                 raise ValueError(
                     f"{name} concerns all groups together, but it is {getattr(common, name)!r} in "
                     f"group {first} and {value!r} in group {index}: give them all the same value"
@@ -198,7 +200,7 @@ def cannot_see(what: str, sharder: str) -> ValueError:
 
 
 def _check(member: Member) -> None:
-    param, sharder, options = member.param, member.sharder, member.terms.options
+    param, sharder, (group, algorithm, names, options) = member.param, member.sharder, member.terms
     if param.dtype not in _DTYPES or param.layout != torch.strided:
         kind = param.dtype if param.dtype not in _DTYPES else param.layout
         raise ValueError(f"it must be dense and real floating point, not {kind}")
@@ -206,12 +208,12 @@ def _check(member: Member) -> None:
         layout.layout_of(param)
     if options.packed:
         _check_packable(param, sharder)
-    if sharder and options.measures_norm:
+    if sharder and options.in_group(group, names, ADJUSTABLE).measures_norm:
         raise cannot_see("max_grad_norm and skip_nonfinite", sharder)
     if sharder and options.state_dtype == torch.int8:
         raise cannot_see("the blocks of state_dtype=torch.int8", sharder)
     try:
-        member.terms.algorithm.check_param(param, member.terms.group.origin)
+        algorithm.check_param(param, group.origin)
     except ValueError:
         if sharder is None:
             raise

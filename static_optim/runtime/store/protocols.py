@@ -51,6 +51,9 @@ class StateExtension:
     def before_survey(self) -> None:
         """Catch up with a model whose parameters may have been replaced."""
 
+    def replaced(self, old: Tensor, new: Tensor) -> None:
+        """Called when a parameter that the model has replaced has been followed."""
+
     def declare(self, param: Tensor, group: Group, algorithm: type[Algorithm]) -> dict[str, State]:
         """State beyond the rule's own."""
         return {}

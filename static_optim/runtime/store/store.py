@@ -1,6 +1,7 @@
 """An optimizer's groups and state. Outside a step's arithmetic, only this object writes state."""
 
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,8 @@ from static_optim.runtime.store.members import Member, Numbered, Survey, Surveyo
 from static_optim.runtime.store.side_stream import SideStream
 from static_optim.runtime.store.table import Cache, StateTable
 
+IN_TWO_GROUPS = "some parameters appear in more than one parameter group"
+
 
 class Store:
     """Keeps the state matched to the parameters, whatever is done to either.
@@ -40,6 +43,11 @@ class Store:
         self.is_deferred = False
         self.aliases, self.follower, self.side_stream = Aliases(), Follower(), SideStream()
         self._listed: set[int] = set()  # the ids of the groups' parameters, as last seen
+        self._has_added = False  # a group, since then
+        # By a plain dict's id, so that it keeps its plans if it is taken out and put back
+        self._stand_ins: weakref.WeakValueDictionary[int, ParamGroup] = (
+            weakref.WeakValueDictionary()
+        )
         self._has_trained = False
 
     # Groups
@@ -61,15 +69,32 @@ class Store:
         self._pull_groups()
         self._listed = set(map(id, self.params()))
 
-    def append_group(self, group: dict[str, Any]) -> ParamGroup:
-        """Add a group that has been checked. It gets no state yet."""
-        self.groups.append(added := self.group_type.of(group))
-        added.pull()
-        self.surveyor.mixture.configure(added)
-        self._listed.update(map(id, added.params))
-        return added
+    def append_group(self, group: dict[str, Any], options: dict[str, Any]) -> ParamGroup:
+        """Add a group that has been checked, with these as its fallbacks. It gets no state yet."""
+        if type(group) is not self.group_type or group.fallbacks != options:
+            group = self._new_stand_in(group, options)
+        assert isinstance(group, ParamGroup)
+        self.groups.append(group)
+        self.surveyor.mixture.configure(group)
+        self._listed.update(map(id, group.params))
+        self._has_added = True
+        return group
+
+    def _new_stand_in(self, group: dict[str, Any], options: dict[str, Any]) -> ParamGroup:
+        origin = group.origin if isinstance(group, ParamGroup) else group
+        self._stand_ins[id(origin)] = stand_in = self.group_type(origin, options)
+        return stand_in
+
+    def check_added_groups(self) -> None:
+        """Refuse a parameter that an edit of the lists had hidden from `holds_any`."""
+        if self._has_added:
+            in_each = [set(map(id, group.params)) for group in self.groups]
+            if sum(map(len, in_each)) > len(set().union(*in_each)):
+                raise ValueError(IN_TWO_GROUPS)
+        self._has_added = False
 
     def holds_any(self, params: Sequence[Tensor]) -> bool:
+        """Whether one of these is in a group. It takes no time by the number that are."""
         if self._listed.isdisjoint(map(id, params)):
             return False
         self.replace_groups(self.groups)  # the caller may have taken it out since
@@ -99,12 +124,15 @@ class Store:
     def _pull_groups(self) -> None:
         for index, group in enumerate(self.groups):
             if type(group) is not self.group_type:
-                group = self.groups[index] = self.group_type.of(group)
+                known = self._stand_ins.get(id(getattr(group, "origin", group)))
+                if known is None:
+                    known = self._new_stand_in(group, dict(getattr(group, "fallbacks", {})))
+                group = self.groups[index] = known
                 self.surveyor.mixture.configure(group)
             group.pull()
 
     def catch_up(self) -> None:
-        """`pull` and `follow`, before a look at all the parameters."""
+        """Take in all that other code and the model have changed, before a survey."""
         self.pull()
         self.follow()
         for extension in self.surveyor.extensions:
@@ -119,41 +147,48 @@ class Store:
             self.surveyor.platform_of,
         )
         if self.follower.knows_places or any(platform_of(p.device).may_replace(p) for p in params):
-            self.follower.search_heap(params)
+            self.follower.locate(params)
             for group in groups:
                 group.holders.add(self)
 
     def follow_model(self, model: nn.Module) -> None:
+        """Follow, from now on, whatever this model puts in the parameters' places."""
         self.catch_up()
-        self.follower.search_model(model, self.groups)
+        self.follower.add_model(model, self.groups)
         for group in self.groups:
             group.holders.add(self)
         self.follow()
 
-    def follow_if_replaced(self, params: Sequence[Tensor]) -> None:
-        if any(map(self.follower.has_left, params)):
+    def follow_in(self, group: ParamGroup) -> None:
+        """`follow`, if one of this group's parameters has been replaced."""
+        if self.follower.has_change_in(group):
             self.follow()
 
     def follow(self, thorough: bool = True, strict: bool = False) -> bool:
-        """Give each replacement the place and the state of its original. Says if there was any."""
+        """Give each replacement the place and the state of its original. Says if there was any.
+
+        Unless it is `thorough`, it looks further only if one parameter, taken in turn, is gone.
+        """
         if not self.follower.knows_places:
             return False
         if thorough:
             self._pull_groups()
-        if not self.follower.suspects(self.groups, thorough):
+        if not self.follower.has_change(self.groups, thorough):
             return False
+        self._pull_groups()
         replacements = self.follower.replacements(self.groups, strict)
-        for old, new in replacements.items():
-            if (held := self.state.pop(old, None)) is None:
-                continue
-            if is_lazy(new) or is_lazy(old) or old.shape == new.shape:
-                self.state[new] = held
-            else:
-                warnings.warn(
-                    f"A parameter now has shape {tuple(new.shape)}, and new state.", stacklevel=1
-                )
         for group in self.groups if replacements else ():
             group.params[:] = [replacements.get(param, param) for param in group.params]
+        self._listed.update(map(id, replacements.values()))
+        for old, new in replacements.items():
+            held = self.state.pop(old, None)
+            if held and not (is_lazy(new) or is_lazy(old) or old.shape == new.shape):
+                message = f"A parameter now has shape {tuple(new.shape)}, and new state."
+                warnings.warn(message, stacklevel=1)
+            elif held and not self.state.get(new):
+                self.state[new] = held
+            for extension in self.surveyor.extensions:
+                extension.replaced(old, new)
         return bool(replacements)
 
     # State
@@ -166,8 +201,8 @@ class Store:
         self.state = table
         self._cache.clear()
 
-    def own_state(self) -> None:
-        """Take all tensors for the library's own, as those of a copy of an optimizer are."""
+    def claim_state(self) -> None:
+        """Treat no tensor as supplied by the caller, as is right for a copy of an optimizer."""
         for param in [key for key in self.state if isinstance(key, Tensor)]:
             self.state.entry(param).supplied.clear()
 
@@ -181,10 +216,10 @@ class Store:
         )
 
     def provide_all(self, survey: Survey, moves: bool) -> None:
-        """`provide`, given a survey of all the groups."""
+        """`provide` for a survey of all the groups, which also shows whose state is left over."""
         listed = set(self.params())
         self._listed = set(map(id, listed))
-        self.follower.regroup()
+        self.follower.forget_links()
         provision.settle_unlisted(self.state, survey.members, listed)
         self.is_deferred = False
         self.provide(survey, moves, may_have_trained=True)
@@ -212,6 +247,7 @@ class Store:
         platform.place(member.param, [held[key] for key in member.specs])
 
     def provide_if_deferred(self) -> None:
+        """Allocate the state that has been waiting in case the model was sharded."""
         if self.is_deferred:
             self.catch_up()
             self.provide_all(self.survey(), moves=False)
@@ -233,7 +269,7 @@ class Store:
         for param in params:
             self.state[param].mark_used()
         self._has_trained = True
-        for group in () if self.follower.is_told else self.groups:
+        for group in () if self.follower.has_model else self.groups:
             group.holders.discard(self)
 
     @contextmanager

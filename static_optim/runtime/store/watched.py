@@ -91,37 +91,55 @@ class WatchedDict(dict[Any, Any]):
 
 
 class Mirror(WatchedDict):
-    """A watched dict that reads its origin, so that a write there shows before any `pull`."""
+    """A watched dict that reads its origin, so that a write there shows before any `pull`.
+
+    Attributes:
+        fallbacks: Items that it shows wherever the origin has none, and keeps out of the origin.
+    """
 
     origin: dict[Any, Any]
 
-    def __init__(self, origin: dict[Any, Any]) -> None:
+    def __init__(self, origin: dict[Any, Any], fallbacks: dict[Any, Any] | None = None) -> None:
         super().__init__(origin)
-        self.origin = origin
+        self.origin, self.fallbacks = origin, fallbacks or {}
+
+    def contents(self) -> dict[Any, Any]:
+        return self.origin | self.fallbacks | self.origin if self.fallbacks else self.origin
 
     def __getitem__(self, key: Any) -> Any:
-        return self.origin[key]
+        return self.origin[key] if key in self.origin else self.fallbacks[key]
+
+    def __delitem__(self, key: Any) -> None:
+        if key in self.fallbacks:
+            self.store(key, self.origin.get(key, self.fallbacks.pop(key)))
+        super().__delitem__(key)
 
     def __contains__(self, key: Any) -> bool:
-        return key in self.origin
+        return key in self.origin or key in self.fallbacks
 
     def __iter__(self) -> Iterator[Any]:  # this also makes `dict(self)` and `**self` call the above
-        return iter(self.origin)
+        return iter(self.contents())
 
     def __len__(self) -> int:
-        return len(self.origin)
+        return len(self.contents())
+
+    def __eq__(self, other: object) -> bool:
+        return self.contents() == (other.contents() if isinstance(other, Mirror) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __repr__(self) -> str:
-        return repr(self.origin)
+        return repr(self.contents())
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self.origin else default
+        return self[key] if key in self else default  # noqa: SIM401
 
     def keys(self) -> Any:
-        return self.origin.keys()
+        return self.contents().keys()
 
     def values(self) -> Any:
-        return self.origin.values()
+        return {key: self[key] for key in self}.values()
 
     def items(self) -> Any:
-        return self.origin.items()
+        return {key: self[key] for key in self}.items()

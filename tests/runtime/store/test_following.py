@@ -290,3 +290,53 @@ def test_a_replacement_is_found_though_the_old_parameters_keep_gradients(told, m
         model.to("meta")
     optimizer.paths()
     assert set(map(id, optimizer.state)) == set(map(id, model.parameters()))
+
+
+def test_follow_keeps_a_parameter_that_has_only_been_renamed_and_takes_in_later_groups():
+    model, optimizer = fresh_run("AdamW", 1)
+    optimizer.follow(model)
+    model.insert(0, nn.Linear(3, 3, bias=False))
+    optimizer.add_param_group({"params": model[0].parameters()})
+    train(model, optimizer, range(1))
+    assign(model)
+    train(model, optimizer, range(1))
+    assert [int(optimizer.state[param]["step"]) for param in model.parameters()] == [2, 3, 3]
+
+
+def test_follow_does_not_move_to_a_second_model():
+    model, optimizer = fresh_run("AdamW", 0)
+    optimizer.follow(model)
+    with pytest.raises(ValueError, match="has none of the optimizer's parameters"):
+        optimizer.follow(copy.deepcopy(model))
+
+
+def test_follow_refuses_a_tie_that_is_undone():
+    model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
+    model[1].weight = model[0].weight
+    (optimizer := build("AdamW", model)).follow(model)
+    model[1].weight = nn.Parameter(torch.ones(3, 3))
+    with pytest.raises(RuntimeError, match="has become 2 separate ones"):
+        train(model, optimizer, range(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("AdamW", lambda model: nn.utils.parametrizations.weight_norm(model[2]), "no longer has"),
+        ("KFAC", replace_one_layer, r"Call attach\(model\) again"),
+    ],
+)
+def test_follow_warns_of_what_it_cannot_follow(name, change, message):
+    model, optimizer = fresh_run(name, 1)
+    optimizer.follow(model)
+    change(model)
+    with pytest.warns(UserWarning, match=message):
+        train(model, optimizer, range(1))
+
+
+def test_follow_warns_if_it_may_have_come_too_late():
+    model = network()
+    optimizer = static_optim.AdamW([{"params": [param]} for param in model.parameters()])
+    replace_one_weight(model)
+    with pytest.warns(UserWarning, match="may have been replaced already"):
+        optimizer.follow(model)
