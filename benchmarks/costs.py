@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import warnings
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -82,6 +83,26 @@ def packed(_: argparse.Namespace) -> None:
         print(f"packed AdamW, {workload}: {time:.3f} ms, {time / floor:.2f} times its floor")
 
 
+def torchrun(_: argparse.Namespace) -> None:
+    """Under `LOCAL_RANK`, as with `follow`, the optimizer watches the modules of its parameters."""
+    snapshot.library().result()
+    params = parameters_with_gradients(MODELS["lora"])
+    model = torch.nn.ModuleList(torch.nn.ParameterList([param]) for param in params)
+
+    def under_torchrun(params: list) -> static_optim.AdamW:
+        with mock.patch.dict(os.environ, LOCAL_RANK="0"):
+            return static_optim.AdamW(params)
+
+    def following(params: list) -> static_optim.AdamW:
+        (optimizer := static_optim.AdamW(params)).follow(model)
+        return optimizer
+
+    factories = {"alone": static_optim.AdamW, "LOCAL_RANK": under_torchrun, "follow": following}
+    rounds = [[time_steps(each, params)["kept"] for each in factories.values()] for _ in range(5)]
+    for name, *times in zip(factories, *rounds, strict=True):
+        print(f"AdamW on lora, {name}: {statistics.median(times):.3f} ms")
+
+
 def cpu(_: argparse.Namespace) -> None:
     workloads: dict[str, Shapes] = {
         "1 tensor of 25M": [(5000, 5000)],
@@ -109,7 +130,7 @@ def cpu(_: argparse.Namespace) -> None:
 
 def main() -> None:
     commands = {"first-step": first_step, "scaling": scaling, "packed": packed, "cpu": cpu}
-    commands["variants"] = variants
+    commands |= {"variants": variants, "torchrun": torchrun}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="AdamW")

@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import os
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from static_optim_backends.cuda import snapshot
+from tests import speed
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -19,7 +21,7 @@ collect_ignore = [
 
 
 def pytest_sessionstart():
-    gc.set_threshold(100_000)  # Dynamo makes objects by the million, beside a heap that stays
+    speed.configure()
     snapshot.library().result()  # or which steps it serves would depend on the compiler's speed
 
 
@@ -28,6 +30,12 @@ def small_heap():
     """Collections, and the search for a parameter's module, then pass over all that is imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    item.runtest = functools.partial(speed.in_a_large_frame, item.runtest)
+    return (yield)
 
 
 def pytest_unconfigure():

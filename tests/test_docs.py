@@ -3,16 +3,17 @@
 import doctest
 import importlib.util
 import inspect
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
 
 import static_optim
 from static_optim import authoring, schedules
+from tests import speed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,14 +31,20 @@ def runnable_here():
     return [page for page in PAGES if page.name in names and code_of(page)]
 
 
+def run_script(path):
+    os.chdir(path.parent)
+    speed.configure()
+    speed.in_a_large_frame(lambda: runpy.run_path(path.name, run_name="__main__"))
+
+
 @pytest.mark.parametrize("page", runnable_here(), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_of(page))
-    environment = os.environ | {"PJRT_DEVICE": "CPU"}
-    result = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PJRT_DEVICE", "CPU")
+    (script := tmp_path / "page.py").write_text(code_of(page))
+    context = multiprocessing.get_context("spawn") if page.name in PLATFORMS else speed.forks()
+    (process := context.Process(target=run_script, args=[script])).start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def anchors(page):

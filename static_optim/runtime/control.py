@@ -1,12 +1,13 @@
 """Deciding how a step scales its gradients and whether it is skipped, without reading any value."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from static_optim.options import CLIP
+from static_optim.program.clock import is_recorded
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Control, Gradients
 from static_optim.runtime.counters import Counters
@@ -46,6 +47,13 @@ def decide(plan: Plan, gradients: Gradients, counters: Counters, scaling: LossSc
 
 
 def _clipping_factor(norm: Tensor, clip: DeviceSettings, steps_taken: Tensor) -> Tensor:
-    limit = clip.read(steps_taken.reshape(()))[CLIP].to(norm.dtype)
+    limit: Any
+    if is_recorded(norm) or clip.tensors or clip.has_curves:
+        limit = clip.read(steps_taken.reshape(()))[CLIP].to(norm.dtype)
+    else:
+        limit = clip.numbers[0]  # which spares an eager step three launches
+    factor = (limit / (norm + 1e-6)).clamp(max=1.0)
     # Without a limit, a norm that is not finite must leave the other gradients alone.
-    return torch.where(limit < math.inf, (limit / (norm + 1e-6)).clamp(max=1.0), 1.0)
+    if isinstance(limit, Tensor):
+        return torch.where(limit < math.inf, factor, 1.0)
+    return factor if limit < math.inf else torch.ones_like(factor)

@@ -21,6 +21,7 @@ from static_optim.options import (
     Configuration,
     is_same,
 )
+from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.runtime import control
 from static_optim.runtime.bridge import Bridge
@@ -127,6 +128,7 @@ class Engine:
         store.expect_replacement([group for _, group in groups])
         self._place_counters()
         store.send_settings(groups)
+        self._send_clip(self.surveyor.common_options(enumerate(store.groups[:1])))
         platform = self.surveyor.platform_of(params[0].device) if params else self._platform
         is_whole, is_sharded = (
             len(groups) == len(store.groups),
@@ -183,8 +185,10 @@ class Engine:
         if not all(map(is_, map(self._defaults().get, COMMON), self._defaults_seen)):
             return False
         plan, built = self.plans.current, self.surveyor.options.max_grad_norm
-        clips = [] if plan.clip is None else [group.get(CLIP, built) for group in plan.groups]
-        return all(is_same(clips[0], other) for other in clips[1:])
+        if plan.clip is None or len(plan.groups) == 1:
+            return True
+        first, *others = [g.origin.get(CLIP, g.fallbacks.get(CLIP, built)) for g in plan.groups]
+        return all(other is first or is_same(first, other) for other in others)
 
     def _check_defaults(self, options: Configuration) -> None:
         """Refuse a common option that has been written to `defaults` alone."""
@@ -217,10 +221,12 @@ class Engine:
             blueprint = Blueprint(store.groups, settings, clip, slots, survey.idle, options)
             self.plans.add(blueprint, len(store.state))
 
-    def _send_clip(self, options: Configuration) -> Any:
+    def _send_clip(self, options: Configuration) -> DeviceSettings | None:
+        """Put the clip on the device, which a step that is being captured could not do."""
         if options.max_grad_norm is None or not self.store.groups:
             return None
-        clip = self.store.groups[0].clip_on_device(options.max_grad_norm, self.store.device)
+        with torch.inference_mode(False):
+            clip = self.store.groups[0].clip_on_device(options.max_grad_norm, self.store.device)
         self._platform.place(None, [clip.vector])
         return clip
 

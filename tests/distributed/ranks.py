@@ -1,7 +1,7 @@
 """Real processes in one gloo group, on the loopback interface."""
 
+import functools
 import gc
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import speed
+
 PATIENCE = 240  # seconds
 started = {}
 
@@ -19,9 +21,7 @@ started = {}
 class Ranks:
     def __init__(self, world):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        # Importing takes longer than most tests, so the ranks are forks of one process that has.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "tests.distributed.test_models"])
+        context = speed.forks()
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world):
@@ -65,12 +65,13 @@ def ranks_of(world):
 
 def _serve(rank, world, store, pipe):
     torch.set_num_threads(1)
+    speed.configure()
     gc.freeze()
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
     while True:
         function, arguments = pipe.recv()
         try:
-            function(**arguments)
+            speed.in_a_large_frame(functools.partial(function, **arguments))
         except BaseException:
             pipe.send(traceback.format_exc())
         else:

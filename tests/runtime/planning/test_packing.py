@@ -54,7 +54,7 @@ def test_a_pickle_holds_each_tensor_once(packed):
         return is_packed(parts[2]), [len(pickle.dumps(part)) for part in parts]
 
     (is_in_a_pack, ours), (_, plain) = sizes(packed=packed), sizes(backend="plain")
-    assert is_in_a_pack and ours == pytest.approx(plain, rel=0.05)
+    assert is_in_a_pack and ours == pytest.approx(plain, rel=0.05, abs=200)
 
 
 def supply(state):

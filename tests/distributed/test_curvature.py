@@ -1,4 +1,4 @@
-"""Two real ranks on gloo, against one process with the whole batch."""
+"""K-FAC and Hadron on two ranks, against one process with the whole batch."""
 
 import copy
 from unittest import mock
@@ -27,8 +27,10 @@ from tests.curvature.common import (
 SETTINGS = {"lr": 0.03, "TCov": 2, "stat_decay": 0.5}
 
 
-def matches_one_process(rank, algorithm, wrapped_first):
-    model = network()
+@pytest.mark.parametrize("world", [2])
+@pytest.mark.parametrize(("algorithm", "wrapped_first"), [(KFAC, True), (Hadron, False)])
+def test_it_matches_one_process(world, algorithm, wrapped_first):
+    model, rank = network(), dist.get_rank()
     optimizer = None if wrapped_first else algorithm(model, **SETTINGS)
     parallel = DistributedDataParallel(model)
     optimizer = optimizer or algorithm(parallel, **SETTINGS)
@@ -63,14 +65,16 @@ def assert_replicas_agree(optimizer, names=None):
     assert_identical(*snapshots)
 
 
-def a_layer_idle_on_one_rank_does_not_hang(rank):
+@pytest.mark.parametrize("world", [2])
+def test_a_layer_idle_on_one_rank_does_not_hang(world):
     model = network()
     optimizer = KFAC(model, **SETTINGS)
-    train(model if rank else model[:4], optimizer, 1)
+    train(model if dist.get_rank() else model[:4], optimizer, 1)
     assert_replicas_agree(optimizer, FACTORS)
 
 
-def the_compiled_step_pools_too(rank):
+@pytest.mark.parametrize("world", [2])
+def test_the_compiled_step_pools_too(world):
     runs = []
     for compiled in (True, False):
         torch.manual_seed(0)
@@ -78,30 +82,23 @@ def the_compiled_step_pools_too(rank):
         runs.append(KFAC(model, sweeps=1, **SETTINGS))
         if compiled:
             runs[0].step = torch.compile(runs[0].step, backend="aot_eager", fullgraph=True)
-        train(model, runs[-1], 3, start=10 * rank, shape=(8, 3))
+        train(model, runs[-1], 3, start=10 * dist.get_rank(), shape=(8, 3))
     assert_same_run(*runs)
     assert_replicas_agree(runs[0], FACTORS)
 
 
-def sharded_models_are_refused():
+@pytest.mark.parametrize("world", [2])
+def test_sharded_models_are_refused(world):
     model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
     with pytest.raises(ValueError, match=r"DTensor.*DistributedDataParallel"):
         Hadron(model)
 
 
-def on_rank(rank, store, expected):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    assert_identical(snapshot(alone(KFAC, rank)), expected)
-    matches_one_process(rank, KFAC, wrapped_first=True)
-    matches_one_process(rank, Hadron, wrapped_first=False)
-    a_layer_idle_on_one_rank_does_not_hang(rank)
-    the_compiled_step_pools_too(rank)
-    sharded_models_are_refused()
-    dist.destroy_process_group()
+@pytest.mark.parametrize("world", [2])
+def test_a_group_of_one_rank_pools_nothing(world, run_in_one_process):
+    assert_identical(snapshot(alone(KFAC, dist.get_rank())), run_in_one_process)
 
 
-def test_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    expected = snapshot(plain_run(KFAC, **SETTINGS))
-    torch.multiprocessing.spawn(on_rank, (tmp_path / "store", expected), nprocs=2)
+@pytest.fixture
+def run_in_one_process():
+    return snapshot(plain_run(KFAC, **SETTINGS))
