@@ -332,6 +332,14 @@ def writes_in_place(op: Any) -> bool:
     return op._schema.is_mutable
 
 
+def _by_public_name() -> bool:
+    return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+
+
+# Each step asks, and the public name takes ten times as long.
+allows_fp16_accumulation = getattr(torch._C, "_get_cublas_allow_fp16_accumulation", _by_public_name)
+
+
 def is_profiling() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 

@@ -117,6 +117,13 @@ def test_a_dispatch_mode_sees_operators_and_which_of_them_write():
     assert writes == [False, True]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no such setting")
+def test_the_setting_for_float16_sums_is_seen(monkeypatch):
+    assert not torch_private.allows_fp16_accumulation()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert torch_private.allows_fp16_accumulation()
+
+
 def test_the_profiler_is_seen():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         assert torch_private.is_profiling()

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
+from static_optim import torch_private
 from static_optim.backends.writing import in_memory
 from static_optim.program.graph import Batched
 from static_optim.program.tracing import DEFINITIONS, Lowerings
@@ -37,7 +38,7 @@ _LARGEST_SCALE = 1e37  # of a zero column, which gains 1 / eps in each round of 
 
 def sums_in_float32() -> bool:
     """Whether products of float16 matrices do. If they do not, none is taken."""
-    return not getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    return not torch_private.allows_fp16_accumulation()
 
 
 def rotate(stack: Tensor, left: Tensor | None, right: Tensor | None, back: bool) -> Tensor:

@@ -97,7 +97,7 @@ class DeviceSettings:
         self.tensors.pop(index, None)
         if value is None:
             return None
-        if isinstance(value, Curve):
+        if type(value) is not float and isinstance(value, Curve):  # the first test is quicker
             held, factor = self._curves.get(index), value.factor(group)
             if held is None or held.curve is not value or held.factor != factor:
                 self._curves[index] = Computed(value, factor)

@@ -50,6 +50,8 @@ Ranges = dict[str, Range | tuple[Range, ...]]
 
 def checked(name: str, value: Any, allowed: Range | tuple[Range, ...]) -> Any:
     """`value` as a plain float or a tuple of them. Tensors, curves and `None` may pass through."""
+    if type(value) is float and type(allowed) is Range and value in allowed:
+        return value  # as a scheduler writes at every step
     if isinstance(allowed, tuple):
         if not isinstance(value, Sequence) or len(value) != len(allowed):
             raise ValueError(f"{name} must hold {len(allowed)} numbers, got {value!r}")

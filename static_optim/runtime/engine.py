@@ -169,9 +169,9 @@ class Engine:
         store.pull()
         gradients = self.plans.find(store.groups)
         # A parameter that the model has replaced gets no gradient, so that calls for a close look.
-        is_suspect = gradients is None or not gradients.regular or store.follower.has_model
-        if store.follow(thorough=is_suspect, strict=True):
-            gradients = None
+        if store.follower.knows_places:
+            is_suspect = gradients is None or not gradients.regular or store.follower.has_model
+            gradients = None if store.follow(thorough=is_suspect, strict=True) else gradients
         if gradients is None or not self._do_options_hold():
             self.replan()
             gradients = self.plans.find(store.groups)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from static_optim.program.streams import is_capturing, on_device
@@ -51,7 +52,7 @@ class GeneratedKernel:
     """One whose arguments are all addresses. It compiles in the background, beside others."""
 
     def __init__(self, function: Any, warps: int, device: torch.device) -> None:
-        self._function, self._warps = function, warps
+        self._function, self._warps, self._index = function, warps, device.index
         self._launchers: dict[int, Callable[..., None]] = {}
         self.compilation = _compilers.submit(self._compile, device)
 
@@ -63,11 +64,13 @@ class GeneratedKernel:
 
     def __call__(self, programs: int, addresses: list[int]) -> None:
         if launcher := self._launchers.get(programs):
-            launcher(*addresses)
+            launcher(*addresses, stream=self._current_stream(self._index))
         elif programs:
             self.compilation.result()
             if compiled := self._function[(programs,)](*addresses, num_warps=self._warps):
                 self._launchers[programs] = compiled[programs, 1, 1]
+                # Left to itself, a launcher looks up the driver and the device at every call.
+                self._current_stream = triton.runtime.driver.active.get_current_stream
 
 
 def keep_for_replay(*objects: Any) -> None:

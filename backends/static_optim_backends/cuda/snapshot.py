@@ -37,7 +37,7 @@ class Watch:
     def snapshot(self, groups: list[Any]) -> list[bytes] | None:
         if not (reader := self._reader or self._built()):
             return None
-        parts = [reader.describe(group.params) for group in groups]
+        parts = [reader.describe(group.origin["params"]) for group in groups]
         parts.append(reader.addresses(self._state))
         return None if None in parts else parts
 

@@ -66,7 +66,7 @@ class Plan:
         self.shardings: Any = None
         self.listed: list[int] = []
         self.signature = 0
-        self._schedules: dict[tuple[Job, Mode], list[Any]] = {}
+        self._schedules: dict[tuple[Job, bool], list[Any]] = {}
         self._compiled = {name: _Compiled() for name in tracing.known_jobs}
         written = [map(local, (slot.param, *slot.state.values())) for slot in slots]
         for slot, turn in zip(slots, turns(written), strict=True):
@@ -156,9 +156,9 @@ class Plan:
     def schedules(self, job: Job = STEP_JOB) -> list[Any]:
         if is_dynamo_compiling():
             return self._compiled[job.name].schedules
-        key = job, Mode.INTERCEPTED if torch_private.is_intercepted() else Mode.EAGER
+        key = job, torch_private.is_intercepted()
         if key not in self._schedules:
-            self._schedules[key] = self._build(*key)
+            self._schedules[key] = self._build(job, Mode.INTERCEPTED if key[1] else Mode.EAGER)
         return self._schedules[key]
 
     def build_for_tracing(self) -> None:
@@ -244,7 +244,7 @@ def clear_gradients(params: Iterable[Tensor], set_to_none: bool) -> None:
 
 def outline(groups: list[Any]) -> tuple[list[tuple[int, int, int]], bool]:
     """What a plan rests on, besides its tensors."""
-    own = [(id(group), group.version, len(group.params)) for group in groups]
+    own = [(id(group), group.version, len(group.origin["params"])) for group in groups]
     return own, sums_in_float32()
 
 

@@ -8,6 +8,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -51,24 +52,24 @@ Place = Attribute | QualifiedName
 
 
 class _Links:
-    """A test, in a few nanoseconds for each, that the places still hold these parameters."""
+    """A quick test that the places still hold these parameters."""
 
     def __init__(self, pairs: Iterable[tuple[Tensor, Place]]) -> None:
-        links: dict[Any, tuple[dict[str, Any], str, int]] = {}
+        links: dict[Any, tuple[dict[str, Any], str, Any]] = {}
         for param, place in pairs:
             *above, last = place.links()
             for table, key in above:
-                links[id(table), key] = table, key, id(table.get(key))
-            links[id(last[0]), last[1], id(param)] = *last, id(param)
-        self._tables, self._keys, self._ids = ([x[i] for x in links.values()] for i in range(3))
-        self._in_turn = itertools.cycle(list(links.values()) or [({}, "", id(None))])
+                links[id(table), key] = table, key, table.get(key)
+            links[id(last[0]), last[1], id(param)] = *last, param
+        self._tables, self._keys, self._held = ([x[i] for x in links.values()] for i in range(3))
+        self._in_turn = itertools.cycle(list(links.values()) or [({}, "", None)])
 
     def all_hold(self) -> bool:
-        return list(map(id, map(dict.get, self._tables, self._keys))) == self._ids  # type: ignore[arg-type]
+        return all(map(is_, map(dict.get, self._tables, self._keys), self._held))  # type: ignore[arg-type]
 
     def next_holds(self) -> bool:
-        table, key, expected = next(self._in_turn)
-        return id(table.get(key)) == expected
+        table, key, held = next(self._in_turn)
+        return table.get(key) is held
 
 
 class Follower:
@@ -81,11 +82,7 @@ class Follower:
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._places: dict[int, tuple[Hashable, Sequence[Place]]] = {}  # by the parameter's id
         self._links: dict[int | None, _Links] = {}  # by a group's id, and of all under None
-        self.has_model = self._has_warned = False
-
-    @property
-    def knows_places(self) -> bool:
-        return bool(self._places)
+        self.knows_places = self.has_model = self._has_warned = False
 
     def locate(self, params: Sequence[Tensor]) -> None:
         """Note the places of those of these parameters that have none yet."""
@@ -196,6 +193,7 @@ class Follower:
 
     def _note(self, param: Tensor, places: Sequence[Place]) -> None:
         self._places[id(param)] = identity(param), places
+        self.knows_places = True
         self.forget_links()
 
     def _note_names(self, param: Tensor, model: nn.Module, names: list[str]) -> None:

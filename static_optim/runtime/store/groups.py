@@ -55,11 +55,11 @@ class ParamGroup(Mirror):
         if key == "params" and self.holders:
             for holder in list(self.holders):
                 holder.follow_in(self)
-        return super().__getitem__(key)
+        return Mirror.__getitem__(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if key == "lr" and "initial_lr" in self.origin:  # the mark of a scheduler
-            _warn_of_lost_curve(self.origin.get(key), value)
+        if key == "lr" and type(held := self.origin.get(key)) is not float:
+            _warn_of_lost_curve(self.origin, held, value)
         if not (key in IN_GROUPS and is_placeholder(value)):  # DeepSpeed copies saved groups in
             super().__setitem__(key, value)
 
@@ -174,6 +174,7 @@ def _with_names_apart(group: dict[str, Any]) -> dict[str, Any]:
     return {**group, "params": params}
 
 
-def _warn_of_lost_curve(held: Any, value: Any) -> None:
-    if isinstance(held, Curve) and not isinstance(value, Curve):
+def _warn_of_lost_curve(group: dict[str, Any], held: Any, value: Any) -> None:
+    has_scheduler = "initial_lr" in group
+    if has_scheduler and isinstance(held, Curve) and not isinstance(value, Curve):
         warnings.warn("A scheduler has replaced the curve that was given as lr.", stacklevel=4)
