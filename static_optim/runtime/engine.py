@@ -130,10 +130,8 @@ class Engine:
         store.send_settings(groups)
         self._send_clip(self.surveyor.common_options(enumerate(store.groups[:1])))
         platform = self.surveyor.platform_of(params[0].device) if params else self._platform
-        is_whole, is_sharded = (
-            len(groups) == len(store.groups),
-            any(m.sharder for m in survey.members),
-        )
+        is_whole = len(groups) == len(store.groups)
+        is_sharded = any(member.sharder for member in survey.members)
         if is_whole and self.surveyor.options.backend == "triton":
             self.replan()
             self.plans.current.schedules()  # refuses a kernel that does not compile

@@ -53,10 +53,12 @@ def test_the_clip_changes_during_a_run_with_one_graph(path):
     optimizer, step = on_path(path, SGD, [{"params": [p]} for p in params], lr=1, max_grad_norm=1)
     step, counter = compile_counted(optimizer.step) if path == "compiled" else (step, None)
     for limit in (1, 0.25, math.inf, 3.0):
+        plan = optimizer._engine.plans.current
         for group in optimizer.param_groups:
             group["max_grad_norm"] = limit
         assert length_of(step, params) == pytest.approx(min(limit, 800**0.5), rel=1e-5)
         assert optimizer.grad_norm.item() == pytest.approx(800**0.5)
+    assert optimizer._engine.plans.current is plan
     assert counter is None or counter.frame_count == 1
     optimizer.add_param_group({"params": zeros()})
     assert optimizer.param_groups[2]["max_grad_norm"] == 3

@@ -54,6 +54,7 @@ class GeneratedKernel:
     def __init__(self, function: Any, warps: int, device: torch.device) -> None:
         self._function, self._warps, self._index = function, warps, device.index
         self._launchers: dict[int, Callable[..., None]] = {}
+        self._current_stream: Any = None
         self.compilation = _compilers.submit(self._compile, device)
 
     def _compile(self, device: torch.device) -> None:

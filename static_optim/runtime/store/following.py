@@ -8,7 +8,6 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -55,21 +54,22 @@ class _Links:
     """A quick test that the places still hold these parameters."""
 
     def __init__(self, pairs: Iterable[tuple[Tensor, Place]]) -> None:
-        links: dict[Any, tuple[dict[str, Any], str, Any]] = {}
+        # By ids, since a reference would keep whole weights alive while they are being sharded
+        links: dict[Any, tuple[dict[str, Any], str, int]] = {}
         for param, place in pairs:
             *above, last = place.links()
             for table, key in above:
-                links[id(table), key] = table, key, table.get(key)
-            links[id(last[0]), last[1], id(param)] = *last, param
-        self._tables, self._keys, self._held = ([x[i] for x in links.values()] for i in range(3))
-        self._in_turn = itertools.cycle(list(links.values()) or [({}, "", None)])
+                links[id(table), key] = table, key, id(table.get(key))
+            links[id(last[0]), last[1], id(param)] = *last, id(param)
+        self._tables, self._keys, self._ids = ([x[i] for x in links.values()] for i in range(3))
+        self._in_turn = itertools.cycle(list(links.values()) or [({}, "", id(None))])
 
     def all_hold(self) -> bool:
-        return all(map(is_, map(dict.get, self._tables, self._keys), self._held))  # type: ignore[arg-type]
+        return list(map(id, map(dict.get, self._tables, self._keys))) == self._ids  # type: ignore[arg-type]
 
     def next_holds(self) -> bool:
-        table, key, held = next(self._in_turn)
-        return table.get(key) is held
+        table, key, expected = next(self._in_turn)
+        return id(table.get(key)) == expected
 
 
 class Follower:

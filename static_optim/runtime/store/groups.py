@@ -109,7 +109,7 @@ class ParamGroup(Mirror):
     @torch_private.never_traced
     def changed(self, key: Any, previous: Any) -> None:
         is_new = self.origin.get(key) is not previous or key in self.fallbacks
-        if key in _READ_BY_PLANS and is_new and not (key == CLIP and self._send_clip()):
+        if key in _READ_BY_PLANS and is_new and not (key == CLIP and self._send_clip(previous)):
             self.version += 1
         for (algorithm, names, _), settings in self._copies.items():
             if key in algorithm.ranges:
@@ -131,13 +131,14 @@ class ParamGroup(Mirror):
         self.store(name, value)
         return settings.write(name, value, self)
 
-    def _send_clip(self) -> bool:
+    def _send_clip(self, previous: Any) -> bool:
+        """Likewise for the clip. Only the first group has it on a device."""
         try:
             limit = checked_clip(self.get(CLIP))
         except ValueError:
             return False
         served = [settings.write(CLIP, limit, self) for settings in self._clips.values()]
-        return limit is not None and bool(served) and all(served)
+        return limit is not None and (all(served) if served else previous is not None)
 
     def _needs_more_state(self, algorithm: type[Algorithm], key: str, previous: Any) -> bool:
         """Whether a setting that has left zero, as momentum may, declares state that it did not."""
