@@ -8,7 +8,6 @@ import os
 import types
 
 import torch
-import torch._dynamo
 
 
 def configure():
@@ -17,9 +16,10 @@ def configure():
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # its probes take many seconds
         _patch_tritons_language_once_for_each_launch()
+    config = importlib.import_module("torch._dynamo.config")  # only now, as it may import Triton
     for name in ("log_compilation_metrics", "run_gc_after_compile"):
-        if hasattr(torch._dynamo.config, name):
-            setattr(torch._dynamo.config, name, False)
+        if hasattr(config, name):
+            setattr(config, name, False)
     # pytest gives this logger a handler, which has Dynamo print every graph and guard for it.
     logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
@@ -27,7 +27,7 @@ def configure():
 def forks():
     """A context whose processes are forks of one that has done the imports, which take seconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.speed", "tests.distributed.test_models"])
+    context.set_forkserver_preload(["torch._dynamo", "tests.distributed.test_models"])
     return context
 
 

@@ -118,10 +118,12 @@ def test_a_dispatch_mode_sees_operators_and_which_of_them_write():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no such setting")
-def test_the_setting_for_float16_sums_is_seen(monkeypatch):
+def test_the_setting_for_float16_sums_is_seen():
     assert not torch_private.allows_fp16_accumulation()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
-    assert torch_private.allows_fp16_accumulation()
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    is_seen = torch_private.allows_fp16_accumulation()
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert is_seen
 
 
 def test_the_profiler_is_seen():

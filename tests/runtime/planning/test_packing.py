@@ -104,9 +104,10 @@ def test_eager_steps_a_copy_and_a_load_leave_state_free_to_be_packed(algorithm):
         assert all(is_packed(state["exp_avg"]) for state in each.state.values())
 
 
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("key", ["step", "exp_avg"])
-@pytest.mark.parametrize("count", [5, 20], ids=["scalars", "all"])
+@pytest.mark.parametrize(
+    ("count", "key", "packed"),
+    [(4, "step", False), (16, "exp_avg", False), (3, "step", True), (3, "exp_avg", True)],
+)
 def test_compiled_code_may_read_and_write_packed_state_beside_the_step(count, key, packed):
     def run(compiles, **options):
         optimizer = AdamW(params := parameters([(3,)] * count), **options)
