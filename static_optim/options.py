@@ -54,7 +54,7 @@ class Configuration:
             `torch.int8` stores it in blocks of 8-bit codes.
         compensate: Keep the part of each update that a half-precision weight rounds away.
         backend: `"triton"` requires the fused kernels and `"plain"` forbids them.
-        packed: Make weights, gradients and state views of a few buffers, so that a compiled
+        packed: Move weights, gradients and state into a few buffers, so that a compiled
             graph does not grow with the tensors. A trainable parameter then always has a gradient.
         specialize: Count steps on the host, and use one graph with periodic work and one without.
         foreach, fused, capturable: Accepted from calls written for torch.optim; no effect.

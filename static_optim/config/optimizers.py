@@ -115,19 +115,17 @@ def _read_arguments(name: str, block: Node) -> dict[str, Any]:
     """The arguments that Hybrid is to give one of our algorithms."""
     types = _types_of(exported()[name])
     fields = block.fields([*types, "learning_rate"])
-    if (
-        "learning_rate" in fields
-        and fields.setdefault("lr", rate := fields.pop("learning_rate")) is not rate
-    ):
-        rate.fail(f"it sets the same thing as {fields['lr'].path}")
+    if rate := fields.pop("learning_rate", None):
+        if "lr" in fields:
+            rate.fail(f"it sets the same thing as {fields['lr'].path}")
+        fields["lr"] = rate
     return {key: node.read(types[key]) for key, node in fields.items()}
 
 
 def _read_choice(node: Node) -> Any:
     """An algorithm's name, or that with its arguments. A dict config may also give a class."""
-    if isinstance(node.value, type) or (
-        isinstance(node.value, Mapping) and any(isinstance(key, type) for key in node.value)
-    ):
+    keys = node.value if isinstance(node.value, Mapping) else [node.value]
+    if any(isinstance(key, type) for key in keys):
         return node.value
     given, block = node.named_block("algorithm")
     name = block.choose(given, exported(), "algorithm")

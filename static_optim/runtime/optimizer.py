@@ -322,7 +322,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
         for group in engine.store.groups:
             if not has_options:
                 _drop_ignored_options(group, engine.mixture.settings_of(group))
-            group.fallbacks = options.differences(DEFAULTS)
+            group.fallbacks = options.differences(DEFAULTS) | group.fallbacks
         engine.store.claim_state()
         engine.start(counts)
 

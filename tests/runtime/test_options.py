@@ -250,6 +250,15 @@ def test_a_second_optimizer_on_the_same_groups_has_its_own_options(source):
     assert second.param_groups[0].get("state_dtype") is None and "max_grad_norm" not in given[0]
 
 
+def test_a_shallow_copy_leaves_a_groups_storage_alone():
+    first, second = zeros(2)
+    optimizer = AdamW([first], state_dtype=torch.int8)
+    optimizer.defaults["state_dtype"] = torch.bfloat16
+    optimizer.add_param_group({"params": [second]})
+    copy.copy(optimizer).step()
+    assert optimizer.state[second]["exp_avg"].dtype == torch.bfloat16
+
+
 def test_a_common_option_in_the_defaults_alone_is_refused():
     optimizer = SGD(params := zeros(), lr=1)
     optimizer.step()

@@ -42,7 +42,7 @@ class Watch:
         return None if None in parts else parts
 
     def fingerprint(self, groups: list[Any], buffers: list[Tensor]) -> int:
-        """Faster still, for tensors that are all views of `buffers`. 0 if there is none."""
+        """Faster still, for tensors that all lie in `buffers`. 0 if there is none."""
         reader = self._reader or self._built()
         return reader.fingerprint(groups, self._state, buffers) if reader else 0
 
