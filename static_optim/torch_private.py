@@ -180,8 +180,35 @@ def review_inputs(token: str, objects: Callable[[list[Tensor]], bool]) -> None:
         inputs += [*graph.parameters(), *(operator.attrgetter(name)(graph) for name in held)]
         if objects([each for each in inputs if isinstance(each, Tensor)]):
             _trace_again(token)
+        _pin_arguments(output.guards)
 
     output.add_graph_finalizer(review)
+
+
+def _pin_arguments(guards: Iterable[Any]) -> None:
+    """Guard the identity of each argument that is also one of an optimizer's weights or state.
+
+    Dynamo merges the two into one input, and then drops the guard that they still are the same.
+    """
+    from torch._dynamo import source
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    def is_argument(each: Any) -> bool:
+        while isinstance(each, source.GetItemSource):
+            each = each.base
+        return isinstance(each, source.LocalSource)
+
+    for guard in list(guards):
+        if getattr(guard.create_fn, "func", None) is GuardBuilder.DUPLICATE_INPUT:
+            pair = guard.originating_source, guard.create_fn.keywords["source_b"]
+            for own, other in (pair, pair[::-1]):
+                is_new_each_step = getattr(other, "member", None) == "grad"
+                if (
+                    is_argument(own)
+                    and source.is_from_optimizer_source(other)
+                    and not is_new_each_step
+                ):
+                    install_guard(own.make_guard(GuardBuilder.ID_MATCH))
 
 
 def _trace_again(token: str) -> None:

@@ -198,3 +198,18 @@ def test_a_compiled_step_refuses_a_bad_setting():
     with pytest.raises(Exception, match="lr must be"):
         step()
     assert optimizer.global_step == 1
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_parameter_that_is_passed_as_an_argument_is_the_one_that_is_used(packed):
+    params = parameters([(3,)] * 2)
+    optimizer = SGD(params, lr=1, packed=packed)
+
+    def update(param):
+        optimizer.step()
+        return param.detach() * 1
+
+    step = compile_counted(update)[0]
+    set_gradients(params, 0)
+    for param in params:
+        torch.testing.assert_close(step(param), param.detach())
