@@ -10,6 +10,7 @@ from torch import nn
 
 import static_optim
 from static_optim import SGD, AdamW
+from static_optim.runtime.store import following
 from static_optim_checks import exported_optimizers
 from tests.support import parameters, set_gradients
 
@@ -105,6 +106,22 @@ def test_a_step_in_a_distributed_job_does_not_look_at_each_module(monkeypatch):
     alone = [cost(20), cost(60)]
     monkeypatch.setenv("LOCAL_RANK", "0")
     assert cost(20) - alone[0] == cost(60) - alone[1]
+
+    # The look at every module is one loop in C, which a count of calls would miss.
+    model = nn.Linear(2, 2)
+    optimizer = AdamW(model.parameters())
+    set_gradients(list(model.parameters()), 0)
+    optimizer.step(), optimizer.step()
+    monkeypatch.setattr(following._Links, "all_hold", lambda links: pytest.fail("it looked"))
+    optimizer.step()
+
+
+def test_state_can_be_read_in_a_distributed_job_after_a_dict_is_appended(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    model = nn.Linear(2, 2)
+    optimizer = AdamW([model.weight])
+    optimizer.param_groups.append({**optimizer.defaults, "params": [model.bias]})
+    assert optimizer.state[model.bias]["step"] == 0
 
 
 @pytest.mark.parametrize("at_once", [False, True], ids=["added", "given"])

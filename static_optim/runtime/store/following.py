@@ -132,7 +132,8 @@ class Follower:
         return not self._links[id(group)].all_hold()
 
     def _links_of(self, groups: Sequence[ParamGroup]) -> _Links:
-        params = (param for group in groups for param in group.params)
+        # A dict that the caller has just appended to the list has no stand-in yet.
+        params = (p for group in groups for p in getattr(group, "origin", group)["params"])
         return _Links((param, place) for param in params for place in self._of(param) or ())
 
     def replacements(self, groups: Sequence[ParamGroup], strict: bool) -> dict[Tensor, Tensor]:

@@ -142,10 +142,8 @@ class Store:
 
     def expect_replacement(self, groups: Sequence[ParamGroup]) -> None:
         """Find the modules of these parameters, if the model is likely to replace any."""
-        params, platform_of = (
-            [p for group in groups for p in group.params],
-            self.surveyor.platform_of,
-        )
+        params = [param for group in groups for param in group.params]
+        platform_of = self.surveyor.platform_of
         if self.follower.knows_places or any(platform_of(p.device).may_replace(p) for p in params):
             self.follower.locate(params)
             for group in groups:
@@ -169,11 +167,7 @@ class Store:
 
         Unless it is `thorough`, it looks further only if one parameter, taken in turn, is gone.
         """
-        if not self.follower.knows_places:
-            return False
-        if thorough:
-            self._pull_groups()
-        if not self.follower.has_change(self.groups, thorough):
+        if not (self.follower.knows_places and self.follower.has_change(self.groups, thorough)):
             return False
         self._pull_groups()
         replacements = self.follower.replacements(self.groups, strict)
@@ -237,10 +231,8 @@ class Store:
             provision.copy_shared_scalars(survey.members, self.state, listed)
 
     def _provide(self, member: Member, moves: bool) -> None:
-        held, platform = (
-            self.state.entry(member.param),
-            self.surveyor.platform_of(member.param.device),
-        )
+        held = self.state.entry(member.param)
+        platform = self.surveyor.platform_of(member.param.device)
         provision.provide(member, held, moves)
         for key, spec in member.specs.items():
             held.put(key, platform.kept(held[key], spec))
