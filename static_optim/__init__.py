@@ -28,8 +28,10 @@ from static_optim.algorithms import (
     Sinkhorn,
     SophiaG,
 )
+from static_optim.algorithms.mup import mup_groups
 from static_optim.config import from_config
 from static_optim.runtime.optimizer import Optimizer
+from static_optim.runtime.statistics import Statistics
 
 __all__ = [
     "ASGD",
@@ -58,6 +60,8 @@ __all__ = [
     "ScheduleFreeAdamW",
     "Sinkhorn",
     "SophiaG",
+    "Statistics",
     "from_config",
+    "mup_groups",
     "schedules",
 ]

@@ -7,17 +7,21 @@ from typing import Any, Literal, TypedDict, get_args
 
 import torch
 
-from static_optim.rules.ranges import Range, check_flag, checked
+from static_optim.rules.keyword_parts import EMA, EMA_RANGE
+from static_optim.rules.ranges import POSITIVE, Range, check_flag, checked, checked_number
 
 Backend = Literal["auto", "triton", "plain"]
 
 CLIP = "max_grad_norm"
 CLIP_RANGE = Range(0, exclude_low=True, optional=True)
-STORAGE = ("state_dtype", "compensate")  # each group has its own
+SPIKES = "skip_spikes"
+RECENT_NORMS = "recent_norms"  # the state of that option, which a checkpoint has in its place
+PER_GROUP = ("state_dtype", "compensate", EMA)  # each group has its own
 ADJUSTABLE = (CLIP, "skip_nonfinite")  # the same in all groups, and may change between steps
-FIXED = ("backend", "packed", "specialize")  # the same in all groups, for the optimizer's life
+# The same in all groups, for the optimizer's life
+FIXED = ("backend", "packed", "specialize", "statistics", SPIKES)
 COMMON = ADJUSTABLE + FIXED
-IN_GROUPS = STORAGE + COMMON
+IN_GROUPS = PER_GROUP + COMMON
 
 
 class Options(TypedDict, total=False):
@@ -28,6 +32,9 @@ class Options(TypedDict, total=False):
     cautious_decay: bool
     max_grad_norm: float | None
     skip_nonfinite: bool
+    skip_spikes: float | None
+    statistics: bool
+    ema: float | None
     state_dtype: torch.dtype | None
     compensate: bool
     backend: Backend
@@ -50,6 +57,9 @@ class Configuration:
         max_grad_norm: Scale the gradients down, as a whole, to at most this L2 norm. With
             `math.inf` the norm is only measured.
         skip_nonfinite: Change nothing in a step whose gradient norm is infinite or NaN.
+        skip_spikes: Likewise, and in one whose norm is so many deviations above the recent mean.
+        statistics: Record each parameter's norms, for `statistics()`.
+        ema: Keep a moving average of the weights with this decay, for `averaged()`.
         state_dtype: `torch.bfloat16` halves the state that has a parameter's shape, and
             `torch.int8` stores it in blocks of 8-bit codes.
         compensate: Keep the part of each update that a half-precision weight rounds away.
@@ -75,10 +85,17 @@ class Configuration:
     fused: bool | None = None
     capturable: bool = False
     differentiable: bool = False
+    skip_spikes: float | None = None
+    statistics: bool = False
+    ema: float | None = None
 
     @property
     def measures_norm(self) -> bool:
-        return self.max_grad_norm is not None or self.skip_nonfinite
+        return self.max_grad_norm is not None or self.skips_nonfinite
+
+    @property
+    def skips_nonfinite(self) -> bool:
+        return self.skip_nonfinite or self.skip_spikes is not None
 
     def differences(
         self, other: "Configuration", names: tuple[str, ...] = IN_GROUPS
@@ -100,6 +117,9 @@ class Configuration:
             if option.type in (bool, bool | None):
                 check_flag(option.name, getattr(self, option.name))
         checked_clip(self.max_grad_norm)
+        checked(EMA, self.ema, EMA_RANGE)
+        if self.skip_spikes is not None:
+            checked_number(SPIKES, self.skip_spikes, POSITIVE)
         if self.state_dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
             raise ValueError(
                 "state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8 (second "
@@ -123,8 +143,8 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def is_placeholder(value: Any) -> bool:
-    """Whether it is the `{}` that stands in a checkpoint for "as the optimizer was built"."""
-    return isinstance(value, dict) and not value
+    """Whether it is the dict that stands in a checkpoint for "as the optimizer was built"."""
+    return isinstance(value, dict) and value.keys() <= {RECENT_NORMS}
 
 
 DEFAULTS = Configuration()

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from static_optim.config import command as config_command
 
 from . import command as check_command
-from . import sweep
+from . import coordinates, sweep
 
 _COMMANDS = {
     "check": (check_command, "check that optimizers are static"),
     "sweep": (sweep, "compare compiled steps with eager ones, for each optimizer and option"),
+    "coordinates": (coordinates, "check that a step changes each layer equally at every width"),
     "config": (config_command, "show the optimizer and schedule of a ModelZoo config"),
 }
 

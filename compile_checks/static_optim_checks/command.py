@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--arg",
         action="append",
         default=[],
-        type=_keyword,
+        type=keyword,
         metavar="NAME=VALUE",
         help="a constructor argument, such as betas=0.9,0.99; repeatable",
     )
@@ -95,7 +95,7 @@ def _check_each(args: argparse.Namespace) -> list[Report]:
     return [check(factory, **options) for factory in factories]
 
 
-def _keyword(text: str) -> tuple[str, Any]:
+def keyword(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals or not name.isidentifier():
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, but got {text!r}")

@@ -1,5 +1,6 @@
 """Workloads with the shapes of real models. Each divides its widths by `shrink`, for a CPU."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
@@ -132,6 +133,20 @@ def experts(shrink: int = 1) -> Workload:
     width = 1024 // shrink
     model = _Residual(nn.LayerNorm(width), _Experts(8, width, 1408 // shrink))
     return Workload(model, tuple(torch.randn(2, 2048, width)), squared_error)
+
+
+def by_width(width: int) -> Workload:
+    """A small language model for the coordinate check, whose head starts as muP has it."""
+    mlp = nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+    layers = dict(
+        embedding=nn.Embedding(256, width),
+        mlp=_Residual(nn.LayerNorm(width), *mlp),
+        norm=nn.LayerNorm(width),
+        head=nn.Linear(width, 256, bias=False),
+    )
+    nn.init.normal_(layers["head"].weight, std=1 / width)  # type: ignore[arg-type]
+    tokens = torch.randint(256, (2, 16), generator=torch.Generator().manual_seed(0))
+    return Workload(nn.Sequential(OrderedDict(layers)), tuple(tokens), _cross_entropy)
 
 
 MODELS: dict[str, Callable[[int], Workload]] = {

@@ -53,9 +53,7 @@ class Subject:
 
     @property
     def takes_model(self) -> bool:
-        """Whether the factory's first argument is named `model` or annotated as a `Module`."""
-        first = next(iter(inspect.signature(self.factory).parameters.values()), None)
-        return first is not None and (first.name == "model" or "Module" in str(first.annotation))
+        return takes_model(self.factory)
 
     @property
     def location(self) -> Location:
@@ -166,6 +164,12 @@ class Training:
         loss = differentiate()
         self.step()
         return loss
+
+
+def takes_model(factory: Callable[..., Any]) -> bool:
+    """Whether the factory's first argument is named `model` or annotated as a `Module`."""
+    first = next(iter(inspect.signature(factory).parameters.values()), None)
+    return first is not None and (first.name == "model" or "Module" in str(first.annotation))
 
 
 def available(device: Device) -> torch.device:

@@ -38,9 +38,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
             "skip_nonfinite",
             "packed",
             "specialize",
+            "statistics",
         )
     },
     "max_grad_norm": {"max_grad_norm": 0.01},  # so low that it always clips
+    "skip_spikes": {"skip_spikes": 6.0},
+    "ema": {"ema": 0.9},
     "bfloat16_state": {"state_dtype": torch.bfloat16},
     "int8_state": {"state_dtype": torch.int8},
     "bfloat16_weights": {},  # which brings `compensate` into play
@@ -103,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         jobs = _most_jobs(available(args.device)) if args.jobs is None else args.jobs
         for name in names:
-            _factory(name)
+            factory_named(name)
         if min(args.steps, jobs) < 1:
             raise ValueError("--steps and --jobs must be at least 1.")
     except (ImportError, OSError, ValueError) as error:
@@ -189,7 +192,7 @@ def examine(device: str, backend: str, steps: int, shrink: int, case: Case) -> O
     return Outcome(case, verdict, detail, time.perf_counter() - start, agreement.errors)
 
 
-def _factory(name: str) -> functools.partial[Optimizer]:
+def factory_named(name: str) -> functools.partial[Optimizer]:
     if ":" not in name and name not in exported_optimizers():
         raise ValueError(f"{name!r} is neither an optimizer of ours nor MODULE:NAME.")
     return functools.partial(imported(name) if ":" in name else exported_optimizers()[name])
@@ -205,7 +208,7 @@ def _negated(workload: Workload) -> Workload:
 
 def _subject(case: Case, device: str, steps: int, shrink: int) -> Subject | ValueError:
     """On as many of the parameters as the optimizer takes, or else its reason for taking none."""
-    factory, options = _factory(case.optimizer), case.options.split("+")
+    factory, options = factory_named(case.optimizer), case.options.split("+")
     arguments = dict(factory.keywords)
     if "weight_decay" in inspect.signature(factory).parameters:
         arguments["weight_decay"] = 0.1  # so that state reads the old weight wherever it can

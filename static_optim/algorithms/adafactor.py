@@ -53,6 +53,10 @@ class Adafactor(Optimizer):
         super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
+    def width_exponent(group: Group) -> float | None:
+        return 0.5 if group["scale_parameter"] else 1.0
+
+    @staticmethod
     def check_group(group: Group) -> None:
         if group["variant"] not in ("torch", "cerebras"):
             raise ValueError(f"variant must be 'torch' or 'cerebras', got {group['variant']!r}")

@@ -22,6 +22,7 @@ class Adagrad(Optimizer):
     ranges = dict.fromkeys(
         ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"), NON_NEGATIVE
     )
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -48,6 +48,7 @@ class Adam(Optimizer):
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
     }
+    width_exponent = 1.0
 
     def __init__(
         self,

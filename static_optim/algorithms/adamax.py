@@ -23,6 +23,7 @@ class Adamax(Optimizer):
     """
 
     ranges = Adam.ranges
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -31,6 +31,7 @@ class AdEMAMix(Optimizer):
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
     }
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -1,8 +1,5 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -43,7 +40,7 @@ class ASGD(Optimizer):
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
         return {
-            "ax": State(holds="precise"),
+            "ax": State(holds="precise", averaged_over="step"),
             "eta": State(group["lr"], shape=()),
             "mu": State(1.0, shape=()),
         }
@@ -64,19 +61,3 @@ class ASGD(Optimizer):
         param, new = super().rule(param, grad, state, hp)
         mu, average = state["mu"], state["ax"]
         return param, {**new, "ax": torch.where(mu == 1, param, average + (param - average) * mu)}
-
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Put the averages in place of the weights, and restore the weights afterwards."""
-        slots = self._engine.prepare()[0].slots
-        weights = [slot.param.detach().clone() for slot in slots]
-        try:
-            with torch.no_grad():
-                for slot in slots:
-                    has_average = slot.state["step"].reshape(()) > 0
-                    slot.param.copy_(torch.where(has_average, slot.state["ax"], slot.param))
-            yield
-        finally:
-            with torch.no_grad():
-                for slot, weight in zip(slots, weights, strict=True):
-                    slot.param.copy_(weight)

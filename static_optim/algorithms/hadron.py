@@ -4,7 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from static_optim.algorithms.kronecker import Kronecker, kl_clipped, layer_of, natural_gradient
-from static_optim.algorithms.matrix_views import LR_ADJUSTMENTS, check_adjustment, lr_adjustment
+from static_optim.algorithms.matrix_views import (
+    LR_ADJUSTMENTS,
+    adjustment_growth,
+    check_adjustment,
+    lr_adjustment,
+)
 from static_optim.authoring import *
 from static_optim.curvature.layers import LayerView
 from static_optim.rules.matrices import USUAL_ROUNDS, precise_newton_schulz, unit_newton_schulz
@@ -66,6 +71,11 @@ class Hadron(Kronecker):
         """By layer name, `"rho"`: the last spectral residual, which each step overwrites."""
         layers, state = self._curvature.statistics.recorders, self._engine.store.state
         return {layer.name: {"rho": state[layer.weight]["rho"]} for layer in layers}
+
+    @staticmethod
+    def width_exponent(group: Group) -> float | None:
+        is_clipped = group["kl_clip"] is not None  # the clip, and not the rate, then sizes a step
+        return None if is_clipped else adjustment_growth(group.get("adjust_lr_fn"))
 
     @staticmethod
     def check_group(group: Group) -> None:

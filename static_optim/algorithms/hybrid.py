@@ -10,7 +10,13 @@ from static_optim.algorithms.routing import EMBEDDINGS, MATRICES, OTHERS, Route,
 from static_optim.algorithms.splitting import Splitter, name_of, split_choice
 from static_optim.authoring import *
 from static_optim.curvature.attachment import ModelOptimizer
-from static_optim.rules.algorithm import Algorithm, direction_of, follows_direction
+from static_optim.rules.algorithm import (
+    Algorithm,
+    direction_of,
+    finishers_of,
+    follows_direction,
+    parts_of,
+)
 from static_optim.rules.direction import MASKS
 from static_optim.rules.ranges import check_flag
 from static_optim.runtime.plugins import Plugins
@@ -29,9 +35,11 @@ class Hybrid(ModelOptimizer):
         weight_decay: For each algorithm that has one. Biases and gains get none unless their
             group asks.
         embeddings, matrices, others: An algorithm's name or class, or `{that: its arguments}`.
-            Among those, `state_dtype` and `compensate` hold for that role alone.
+            Among those, `state_dtype`, `compensate` and `ema` hold for that role alone.
         sinkhorn, muon, adamw: Arguments for that algorithm alone, such as `{"lr": 3e-4}`.
             Under a schedule, an algorithm's own rate or decay keeps its ratio to Hybrid's.
+        rates: A rate of their own for `"matrices"`, `"embedding"`, `"head"` or `"gains"`, which are
+            all the rest. It comes before an algorithm's, and keeps its ratio likewise.
         routing: Globs of parameter names, each with the algorithm that its matches must get.
             `"routers"`, `"adapters"`, `"position_biases"` and `"decay_rates"` match by kind.
 
@@ -56,9 +64,12 @@ class Hybrid(ModelOptimizer):
         sinkhorn: dict[str, Any] | None = None,
         muon: dict[str, Any] | None = None,
         adamw: dict[str, Any] | None = None,
+        rates: dict[str, Any] | None = None,
         routing: dict[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
+        for part in (part for part in parts_of(type(self)) if part.defaults):
+            raise TypeError(f"{part.__name__} has settings: wrap a role's algorithm, not Hybrid")
         shared = dict(lr=lr, weight_decay=weight_decay, maximize=options.get("maximize", False))
         masks: dict[str, Any] = {key: options.pop(key, False) for key in MASKS}  # type: ignore[misc]
         for key, value in masks.items():
@@ -69,6 +80,7 @@ class Hybrid(ModelOptimizer):
                 algorithms.enlist(name, block)
         self._splitter = splitter = Splitter(algorithms)
         splitter.choose({EMBEDDINGS: embeddings, MATRICES: matrices, OTHERS: others}, routing or {})
+        splitter.give_rates({} if rates is None else rates)
         params = splitter.groups_for(model) if isinstance(model, nn.Module) else model
         # OneCycleLR and CyclicLR look in the defaults for what to cycle.
         momentum = algorithms.settings[name_of(splitter.roles[MATRICES])].get("momentum", 0.95)
@@ -100,7 +112,8 @@ class Hybrid(ModelOptimizer):
         algorithm = _algorithm_in(hp)
         if cls.direction is Hybrid.direction:
             return algorithm.rule(param, grad, state, hp)
-        if follows_direction(algorithm) and algorithm.rule.__func__ is not Algorithm.rule.__func__:  # type: ignore[attr-defined]
+        is_usual = getattr(algorithm.rule, "__func__", None) is vars(Algorithm)["rule"].__func__
+        if follows_direction(algorithm) and (finishers_of(algorithm) or not is_usual):
             raise TypeError(f"wrap {algorithm.__name__} itself, and give the result to Hybrid")
         return super().rule(param, grad, state, hp)
 

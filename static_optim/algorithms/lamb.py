@@ -35,6 +35,7 @@ class Lamb(Optimizer):
         "min_coeff": NON_NEGATIVE,
         "max_weight_norm": Range(0, exclude_low=True, optional=True),
     }
+    width_exponent = 0.5  # the weights' own size brings the other half
 
     def __init__(
         self,

@@ -20,6 +20,7 @@ class Lion(Optimizer):
     """
 
     ranges = {"lr": NON_NEGATIVE, "betas": (DECAY_RATE, DECAY_RATE), "weight_decay": NON_NEGATIVE}
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -49,3 +49,8 @@ def lr_adjustment(rows: int, columns: int, kind: str | None = None) -> float:
 def check_adjustment(kind: str | None, allowed: tuple[str | None, ...] = LR_ADJUSTMENTS) -> None:
     if kind not in allowed:
         raise ValueError(f"adjust_lr_fn must be one of {allowed}, got {kind!r}")
+
+
+def adjustment_growth(kind: str | None) -> float:
+    """The power of the width by which `lr_adjustment` grows."""
+    return math.log(lr_adjustment(4, 4, kind) / lr_adjustment(1, 1, kind), 4)

@@ -12,7 +12,7 @@ from static_optim.algorithms.matrix_views import INTERLEAVED
 from static_optim.algorithms.muon import Muon
 from static_optim.authoring import *
 from static_optim.curvature.attachment import LayerOptimizer, ModelOptimizer
-from static_optim.options import STORAGE
+from static_optim.options import PER_GROUP
 from static_optim.program.slots import Task
 from static_optim.rules.algorithm import Algorithm
 from static_optim.rules.curve import Curve
@@ -26,7 +26,8 @@ _LIKE_ADAMW: dict[type, dict[str, Any]] = {
     Muon: {"adjust_lr_fn": "match_rms_adamw"},
     Hadron: {"adjust_lr_fn": "match_rms_adamw", "kl_clip": None},
 }
-_OF_THE_WHOLE = Options.__annotations__.keys() - {"maximize", *MASKS, *STORAGE}
+RATE_OF = "rate_of"  # in a group: which of Hybrid's `rates` it has
+_OF_THE_WHOLE = Options.__annotations__.keys() - {"maximize", *MASKS, *PER_GROUP}
 
 
 class HybridGroup(ParamGroup):
@@ -61,6 +62,7 @@ class Algorithms(Mixture):
 
     Attributes:
         shared: Hybrid's own rate, decay and `maximize`, which an algorithm gets by default.
+        rates: The rates that parameters get for their purpose, whatever their algorithm.
         settings: What each algorithm reads, with the values that it was given.
         optional: What else its groups start with: masks, storage and optional flags.
         unrouted: For each group that waits for `attach`, the index of each of its parts.
@@ -69,6 +71,7 @@ class Algorithms(Mixture):
 
     def __init__(self, shared: dict[str, Any], masks: list[str]) -> None:
         self.shared, self.masks = shared, masks
+        self.rates: dict[str, Any] = {}
         self.classes: dict[str, Any] = {}
         self.settings: dict[str, dict[str, Any]] = {}
         self.optional: dict[str, dict[str, Any]] = {}
@@ -91,16 +94,18 @@ class Algorithms(Mixture):
         settings = built._engine.mixture.settings_of(built.param_groups[0])
         others = {key: value for key, value in built.defaults.items() if key not in settings}
         self.classes[name], self.settings[name] = algorithm, settings
-        self.optional[name] = others | {key: given[key] for key in STORAGE if key in given}
+        self.optional[name] = others | {key: given[key] for key in PER_GROUP if key in given}
         for key in ("lr", "weight_decay"):
-            own = given.get(key)
-            if isinstance(self.shared[key], Curve) and isinstance(own, int | float) and own:
-                warnings.warn(
-                    f"{algorithm.__name__}'s own {key} stays at {own} while Hybrid's follows a "
-                    "curve. Give it a curve too, or give both numbers and use a Scheduler.",
-                    stacklevel=4,
-                )
+            self.warn_if_left_behind(key, given.get(key), f"{algorithm.__name__}'s own {key}")
         return name
+
+    def warn_if_left_behind(self, key: str, own: Any, what: str) -> None:
+        if isinstance(self.shared[key], Curve) and isinstance(own, int | float) and own:
+            warnings.warn(
+                f"{what} stays at {own} while Hybrid's follows a curve. Give it a curve too, or "
+                "give both numbers and use a Scheduler.",
+                stacklevel=5,
+            )
 
     def _named(self, wanted: Any) -> tuple[str, Any]:
         known = BY_NAME | self.classes
@@ -134,10 +139,13 @@ class Algorithms(Mixture):
     def reads_layers(self, name: str) -> bool:
         return issubclass(self.classes[name], LayerOptimizer)
 
-    def proportions(self, name: str) -> dict[str, tuple[float, float]]:
-        """The algorithm's own rate and decay, each with Hybrid's, where the two differ."""
+    def proportions(self, group: Group) -> dict[str, tuple[float, float]]:
+        """The rate and decay that the group was given, each with Hybrid's, where the two differ."""
+        given = self.settings[name := self._name_in(group)]
+        if group.get(RATE_OF) in self.rates:
+            given = given | {"lr": self.rates[group[RATE_OF]]}
         keys = ["lr", "weight_decay"] if self.decays(name) else ["lr"]
-        pairs = {key: (self.settings[name][key], self.shared[key]) for key in keys}
+        pairs = {key: (given[key], self.shared[key]) for key in keys}
         return {
             key: (own, whole)
             for key, (own, whole) in pairs.items()
@@ -161,7 +169,7 @@ class Algorithms(Mixture):
 
     def configure(self, group: Any) -> None:
         name = self.enlist(group["algorithm"], {}, group)
-        group.proportions, group.ignores_decay = self.proportions(name), not self.decays(name)
+        group.proportions, group.ignores_decay = self.proportions(group), not self.decays(name)
         group.has_betas = self.settings[name].keys() & {"betas", "momentum"} == {"betas"}
         if group.has_betas:
             group.pop("momentum", None)
@@ -192,6 +200,7 @@ class Algorithms(Mixture):
         return {
             "_shared": self.shared,
             "_masks": self.masks,
+            "_rates": self.rates,
             "_classes": self.classes,
             "_settings": self.settings,
             "_optional": self.optional,
@@ -204,7 +213,7 @@ class Algorithms(Mixture):
         mixture = cls(state.pop("_shared", state["defaults"]), state.pop("_masks", []))
         mixture.settings, mixture.unrouted = state.pop("_settings"), state.pop("_unrouted")
         mixture.classes = state.pop("_classes", None) or {n: BY_NAME[n] for n in mixture.settings}
-        mixture.optional = state.pop("_optional", {})
+        mixture.optional, mixture.rates = state.pop("_optional", {}), state.pop("_rates", {})
         return mixture
 
 

@@ -70,6 +70,10 @@ class Muon(Optimizer):
         super().__init__(params, arguments(locals()), **options)
 
     @staticmethod
+    def width_exponent(group: Group) -> float | None:
+        return views.adjustment_growth(group["adjust_lr_fn"])
+
+    @staticmethod
     def check_group(group: Group) -> None:
         check_count("ns_steps", group["ns_steps"], minimum=0)
         for triple in rounds_of(group["ns_coefficients"], max(1, int(group["ns_steps"]))):

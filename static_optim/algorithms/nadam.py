@@ -28,6 +28,7 @@ class NAdam(Optimizer):
     """
 
     ranges = {**Adam.ranges, "momentum_decay": NON_NEGATIVE}
+    width_exponent = 1.0
 
     def __init__(
         self,

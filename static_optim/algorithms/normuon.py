@@ -25,6 +25,7 @@ class NorMuon(muon.Muon):
     """
 
     ranges = muon.Muon.ranges | {"beta2": DECAY_RATE}
+    width_exponent = staticmethod(muon.Muon.width_exponent)
 
     def __init__(
         self,

@@ -25,6 +25,7 @@ class RAdam(Optimizer):
     """
 
     ranges = Adam.ranges
+    width_exponent = 1.0
 
     def __init__(
         self,

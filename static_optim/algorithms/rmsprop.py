@@ -26,6 +26,7 @@ class RMSprop(Optimizer):
     """
 
     ranges = dict.fromkeys(("lr", "alpha", "eps", "weight_decay", "momentum"), NON_NEGATIVE)
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -13,6 +13,8 @@ from static_optim.algorithms.matrix_views import INTERLEAVED
 from static_optim.backends.dtensor.layout import hidden_sharder
 
 EMBEDDINGS, MATRICES, OTHERS = "embeddings", "matrices", "others"
+# What a parameter is for, whichever algorithm it gets. Gains are all that is none of the others.
+_, EMBEDDING, HEAD, GAINS = PURPOSES = MATRICES, "embedding", "head", "gains"
 
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -39,6 +41,7 @@ class Assignment(NamedTuple):
     stacked: bool | str = False  # as Muon takes it
     transposed: bool = False  # stored as (in, out)
     kind: str | None = None
+    purpose: str = GAINS
 
 
 class Route(NamedTuple):
@@ -71,6 +74,8 @@ def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assign
             raise ValueError(f"{sharder} has flattened {name!r}, and matrices need their shapes")
         layer = model.get_submodule(name.rpartition(".")[0])
         use = _choose(name, param, layer, layer in heads)
+        if use.role == MATRICES:
+            use = use._replace(purpose=MATRICES)
         if use.role != OTHERS and (kind := _kind_of(name, model)):
             use = use._replace(kind=kind, reason=f"{use.reason}, one of the {kind!r}")
         uses.setdefault(param, []).append(use)
@@ -111,6 +116,8 @@ def _matches(use: Assignment, glob: str) -> bool:
 def _settle(uses: list[Assignment], overrides: Mapping[str, str]) -> Assignment:
     """One assignment for all of a parameter's names. A table is a table, whatever else it is."""
     assignment = next((use for use in uses if use.role == EMBEDDINGS), uses[0])
+    if any(use.purpose == EMBEDDING for use in uses):
+        assignment = assignment._replace(purpose=EMBEDDING)
     reason = assignment.reason
     for glob, algorithm in overrides.items():
         if any(_matches(use, glob) for use in uses):
@@ -128,13 +135,15 @@ def _choose(name: str, param: Tensor, layer: nn.Module, is_head: bool) -> Assign
     if sum(size > 1 for size in param.shape) < 2 or param.numel() == 0:
         return Assignment(name, OTHERS, "a vector in all but shape")
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        return Assignment(name, EMBEDDINGS, "embedding")
+        return Assignment(name, EMBEDDINGS, "embedding", purpose=EMBEDDING)
     if _is_transposed(layer):
         if is_head:  # Sinkhorn needs the vocabulary in the rows
-            return Assignment(name, OTHERS, "head stored as (in, out)", transposed=True)
+            return Assignment(
+                name, OTHERS, "head stored as (in, out)", transposed=True, purpose=HEAD
+            )
         return Assignment(name, MATRICES, "matrix stored as (in, out)", transposed=True)
     if is_head:
-        return Assignment(name, EMBEDDINGS, "head")
+        return Assignment(name, EMBEDDINGS, "head", purpose=HEAD)
     if isinstance(layer, _CONVOLUTIONS):
         if layer.groups > 1 and param.shape[1] == 1:
             return Assignment(name, OTHERS, "depthwise filters")

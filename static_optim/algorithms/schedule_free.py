@@ -35,6 +35,7 @@ class ScheduleFreeAdamW(AveragingOptimizer):
         "r": FINITE,
         "weight_lr_power": NON_NEGATIVE,
     }
+    width_exponent = 1.0
 
     def __init__(
         self,

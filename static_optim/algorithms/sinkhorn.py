@@ -30,6 +30,7 @@ class Sinkhorn(Optimizer):
         "correction": NON_NEGATIVE,
         "weight_decay": Range(0, 0),  # a group that asks for decay must not be ignored
     }
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -37,6 +37,7 @@ class SOAP(Optimizer):
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
     }
+    width_exponent = 1.0
 
     def __init__(
         self,

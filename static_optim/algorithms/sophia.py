@@ -50,6 +50,7 @@ class SophiaG(Optimizer):
         "bs": POSITIVE,
         "eps": POSITIVE,
     }
+    width_exponent = 1.0
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Dividing parameters among Hybrid's groups, by their roles."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,18 +8,20 @@ from torch import Tensor, nn
 
 from static_optim.algorithms import routing
 from static_optim.algorithms.matrix_views import INTERLEAVED
-from static_optim.algorithms.mixing import Algorithms
+from static_optim.algorithms.mixing import RATE_OF, Algorithms
 from static_optim.algorithms.muon import Muon
 from static_optim.algorithms.routing import EMBEDDINGS, MATRICES, OTHERS, Assignment
-from static_optim.authoring import Group
+from static_optim.authoring import NON_NEGATIVE, Group
 from static_optim.curvature.geometry import geometry_of
 from static_optim.curvature.layers import Layer, find_layers
-from static_optim.options import STORAGE
+from static_optim.options import PER_GROUP
+from static_optim.rules.ranges import checked
 
 _WITHOUT_LAYER = "muon"  # takes the matrices that K-FAC and Hadron have no statistics of
 
 Label = str  # an algorithm's name, and after a space the storage that a role has asked for
-Part = tuple[Label, str]  # with "stacks", "transposed", "undecayed" or nothing
+# A label; "stacks", "transposed", "undecayed" or nothing; and the purpose, if that has its own rate
+Part = tuple[str, ...]
 Assignments = dict[Tensor, Assignment]
 
 
@@ -41,7 +44,7 @@ class Splitter:
         """Enlist the algorithm of each role and each glob, with its arguments."""
         # Those with arguments come first, so that a bare name means the same arguments.
         wanted = list(enumerate([*roles.values(), *overrides.values()]))
-        wanted.sort(key=lambda pair: split_choice(pair[1])[1].keys() <= set(STORAGE))
+        wanted.sort(key=lambda pair: split_choice(pair[1])[1].keys() <= set(PER_GROUP))
         labels = [label for _, label in sorted((place, self._enlist(x)) for place, x in wanted)]
         self.roles = dict(zip(roles, labels, strict=False))
         self.overrides = dict(zip(overrides, labels[len(roles) :], strict=True))
@@ -49,9 +52,17 @@ class Splitter:
             self.algorithms.enlist(_WITHOUT_LAYER, {})
             self.storages[label] = self.storages.get(self.roles[MATRICES], {})
 
+    def give_rates(self, rates: Any) -> None:
+        if not isinstance(rates, Mapping) or not rates.keys() <= set(routing.PURPOSES):
+            raise ValueError(f"rates must be a dict with keys from {routing.PURPOSES}, got {rates}")
+        for purpose, rate in rates.items():
+            name = f"rates[{purpose!r}]"
+            self.algorithms.rates[purpose] = checked(name, rate, NON_NEGATIVE)
+            self.algorithms.warn_if_left_behind("lr", rate, name)
+
     def _enlist(self, wanted: Any) -> Label:
         algorithm, given = split_choice(wanted)
-        storage = {key: given.pop(key) for key in STORAGE if key in given}
+        storage = {key: given.pop(key) for key in PER_GROUP if key in given}
         label = " ".join([self.algorithms.enlist(algorithm, given), *map(str, storage.items())])
         self.storages[label] = storage
         return label
@@ -76,13 +87,30 @@ class Splitter:
                 parts[label, "transposed"] = start | dict(transposed=True)
             if label in (self.roles[OTHERS], *routed) and self.algorithms.decays(name):
                 parts[label, "undecayed"] = start | dict(weight_decay=0.0)
-        return parts
+        return parts | {
+            (*part, purpose): start | {"lr": rate, RATE_OF: purpose}
+            for purpose, rate in self.algorithms.rates.items()
+            for part, start in parts.items()
+            if part[0] in self._labels_for(purpose)
+        }
+
+    def _labels_for(self, purpose: str) -> list[Label]:
+        """Those that a parameter of this purpose may get."""
+        roles = {
+            MATRICES: [MATRICES],
+            routing.EMBEDDING: [EMBEDDINGS],
+            routing.HEAD: [EMBEDDINGS, OTHERS],
+            routing.GAINS: [OTHERS],
+        }[purpose]
+        beside = self._without_layer() if purpose == MATRICES else []
+        return [*(self.roles[role] for role in roles), *beside, *self.overrides.values()]
 
     def _part_for(self, assignment: Assignment, parts: Iterable[Part]) -> Part:
         label = self.roles.get(assignment.role, assignment.role)
         kinds = ["undecayed"] * (not assignment.decays) + ["stacks"] * bool(assignment.stacked)
         kinds += ["transposed"] * assignment.transposed
-        return next(((label, kind) for kind in kinds if (label, kind) in parts), (label, ""))
+        part = next(((label, kind) for kind in kinds if (label, kind) in parts), (label, ""))
+        return (*part, assignment.purpose) if (*part, assignment.purpose) in parts else part
 
     def assign(self, model: nn.Module) -> Assignments:
         """Each parameter's role. An algorithm for layers gets their biases, and nothing else."""
@@ -102,7 +130,15 @@ class Splitter:
             if weight and bias and bias.role == OTHERS:
                 label = self.roles.get(weight.role, weight.role)
                 if self.algorithms.reads_layers(name_of(label)):
-                    assignments[layer.bias] = bias._replace(role=label, reason="with its weight")
+                    assignments[layer.bias] = bias._replace(
+                        role=label, reason="with its weight", purpose=weight.purpose
+                    )
+        for purpose in self.algorithms.rates.keys() - {x.purpose for x in assignments.values()}:
+            warnings.warn(
+                f"rates[{purpose!r}] has no effect, since Hybrid finds no such parameter. A head "
+                "that is tied to the embedding has the embedding's rate.",
+                stacklevel=4,
+            )
         return assignments
 
     def groups_for(self, model: nn.Module) -> list[dict[str, Any]]:
@@ -121,14 +157,16 @@ class Splitter:
         parts = {
             part: own for part, own in self._parts().items() if part[1] != "stacks" or rank > 2
         }
-        waiting = (others, "undecayed" if rank < 2 and (others, "undecayed") in parts else "")
-        layered = any(self.algorithms.reads_layers(name_of(label)) for label, _ in parts)
+        waiting: Part = (others, "undecayed" if rank < 2 and (others, "undecayed") in parts else "")
+        if rank < 2 and routing.GAINS in self.algorithms.rates:
+            waiting += (routing.GAINS,)
+        layered = any(self.algorithms.reads_layers(name_of(part[0])) for part in parts)
         split: dict[Part, dict[str, Any]] = {}
         for part in parts if rank > 1 or (layered and group["params"]) else [waiting]:
             own, name = parts[part] | group, name_of(part[0])
             own |= {} if part == waiting else {"params": [], "param_names": []}
             # ModelZoo copies Hybrid's decay into the groups, where it would hide an algorithm's.
-            for key, (value, whole) in self.algorithms.proportions(name).items():
+            for key, (value, whole) in self.algorithms.proportions(own).items():
                 if own.get(key) == whole and (whole or part[1] != "undecayed"):
                     own[key] = value
             split[part] = own if self.algorithms.decays(name) else own | {"weight_decay": 0.0}

@@ -57,6 +57,9 @@ class Platform:
         """The step's control, with what the platform's own loss scaler has decided."""
         return control
 
+    def exempt_from_rollback(self, slots: list[Slot], names: tuple[str, ...]) -> None:
+        """Have this state keep its present values if the platform's loss scaler undoes the step."""
+
     def advice_on_foreign_checkpoint(self) -> str:
         """What to add to the refusal of another algorithm's checkpoint."""
         return ""

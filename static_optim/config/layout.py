@@ -37,6 +37,7 @@ class Blocks:
     legacy_learning_rate: Node | None
     max_gradient_norm: Node | None
     max_gradient_value: Node | None
+    mup_bases: list[Node]
 
 
 def find_blocks(root: Node, phase: int | None) -> Blocks:
@@ -45,6 +46,7 @@ def find_blocks(root: Node, phase: int | None) -> Blocks:
     schedulers = sections["schedulers"].items() if "schedulers" in sections else []
     precision = sections.get("precision", Node(None))
     precision.fields(_PRECISION)
+    bases = _mup_bases(sections["model"]) if "model" in sections else []
 
     legacy = isinstance(optimizer.value, Mapping) and optimizer.get("optimizer_type")
     if not legacy:
@@ -54,7 +56,8 @@ def find_blocks(root: Node, phase: int | None) -> Blocks:
                 f"beside them; got {list(optimizer.entries())}"
             )
         name, arguments = optimizer.named_block("optimizer")
-        return Blocks(name, arguments, schedulers, None, *map(precision.get, _CLIPPING))
+        by_norm, by_value = map(precision.get, _CLIPPING)
+        return Blocks(name, arguments, schedulers, None, by_norm, by_value, bases)
 
     for key in _CLIPPING:
         if (twice := optimizer.get(key)) and precision.get(key):
@@ -63,8 +66,17 @@ def find_blocks(root: Node, phase: int | None) -> Blocks:
     taken = ["optimizer_type", *_CLIPPING, *_LEGACY_LOOP]
     if learning_rate and isinstance(learning_rate.value, Mapping | list | tuple):
         taken.append("learning_rate")
-    clipping = [optimizer.get(key) or precision.get(key) for key in _CLIPPING]
-    return Blocks(legacy.read(str), optimizer.without(*taken), schedulers, learning_rate, *clipping)
+    by_norm, by_value = [optimizer.get(key) or precision.get(key) for key in _CLIPPING]
+    arguments = optimizer.without(*taken)
+    return Blocks(legacy.read(str), arguments, schedulers, learning_rate, by_norm, by_value, bases)
+
+
+def _mup_bases(model: Node) -> list[Node]:
+    """The base sizes of muP. The rest of the block is not ours to check."""
+    if not isinstance(model.value, Mapping):
+        return []
+    keys = [key for key in model.value if str(key).startswith("mup_base_")]
+    return list(filter(None, map(model.get, keys)))
 
 
 def _sections(root: Node, phase: int | None) -> dict[str, Node]:
@@ -90,7 +102,7 @@ def _sections(root: Node, phase: int | None) -> dict[str, Node]:
         holder = root
         _refuse_near_misses(root)
 
-    sections = {key: node for key in _USED if (node := holder.get(key))}
+    sections = {key: node for key in (*_USED, "model") if (node := holder.get(key))}
     return sections if "optimizer" in sections else holder.fail("it has no 'optimizer'")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from static_optim.algorithms import Hybrid, exported
+from static_optim.algorithms.routing import PURPOSES
 from static_optim.config.node import Node
 from static_optim.interop.checkpoints import CEREBRAS_LAMB, NO_TRUST_RATIO
 from static_optim.options import Options
@@ -138,5 +139,6 @@ _HYBRIDS_BLOCKS: dict[str, Callable[[Node], Any]] = {
         name.lower(): functools.partial(_read_arguments, name)
         for name in ("Sinkhorn", "Muon", "AdamW")
     },
+    "rates": lambda node: {key: each.read(float) for key, each in node.fields(PURPOSES).items()},
     "routing": lambda node: {glob: _read_choice(each) for glob, each in node.entries().items()},
 }

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from static_optim.algorithms.mup import convert_adams_scales
 from static_optim.config.groups import Grouping
 from static_optim.config.layout import Blocks, find_blocks
 from static_optim.config.node import Node, nearest
 from static_optim.config.optimizers import default_lr, defaults_of, read_optimizer
 from static_optim.config.schedulers import Scheduled, read_legacy_learning_rate, read_scheduler
+from static_optim.rules.widths import ADAMS_SCALE
 from static_optim.runtime.optimizer import Optimizer
 from static_optim.schedules import Curve, ScalePerParam, Scheduler
 from static_optim.schedules.scheduler import Schedule, select
@@ -57,6 +59,7 @@ class Recipe:
     grouping: Grouping
     schedules: list[Scheduled]
     node: Node
+    mup_bases: list[Node]
 
     @classmethod
     def read(cls, config: Config, phase: int | None = None) -> "Recipe":
@@ -78,7 +81,9 @@ class Recipe:
         if name == "Adam":
             arguments |= _adam_decay(schedules, arguments)
 
-        recipe = cls(name, optimizer, arguments, grouping, schedules, blocks.arguments)
+        recipe = cls(
+            name, optimizer, arguments, grouping, schedules, blocks.arguments, blocks.mup_bases
+        )
         recipe._check_schedules()
         recipe._warn_of_idle_settings()
         return recipe
@@ -101,12 +106,20 @@ class Recipe:
             scheduler = Scheduler(optimizer, lr or None, weight_decay or None)
             if hasattr(optimizer, "attach"):
                 optimizer.attach(model)
+            convert_adams_scales(optimizer, model)
+            scheduler.step(0)  # again, now that the groups have their own scales
+        if self.mup_bases and not any(ADAMS_SCALE in group for group in groups):
+            self.mup_bases[0].warn(
+                "muP is not applied, since only ModelZoo's models derive their rates from this. "
+                "Scale the hidden matrices by the optimizer's adjust_learning_rate, as in "
+                "{decoder_kernel: base width / width}, or use static_optim.mup_groups"
+            )
         if "lr" not in self.arguments and any(select(lr, group) is None for group in groups):
             self.node.warn(f"some parameters have no lr, so they get the default, {settings['lr']}")
         return optimizer, scheduler
 
     def _schedule(self, key: str, groups: list[dict[str, Any]]) -> Schedule:
-        scaled = key == "lr" and any("adjust_learning_rate" in group for group in groups)
+        scaled = key == "lr" and any(ADAMS_SCALE in group for group in groups)
         by_tag: dict[str | None, Curve] = {}
         for one in (one for one in self.schedules if one.key == key):
             wrap = scaled and not isinstance(one.curve, ScalePerParam)
@@ -141,7 +154,8 @@ class Recipe:
         # Hybrid takes a block of settings for each of its algorithms.
         for name, value in self.arguments.items():
             block = self.node.get(name) if isinstance(value, dict) else None
-            if block and (lr := block.get("lr")) and lr_is_scheduled and "lr" not in self.arguments:
+            lr = block and (block if name == "rates" else block.get("lr"))
+            if lr and lr_is_scheduled and "lr" not in self.arguments:
                 lr.warn(
                     "the schedule keeps it in proportion to the optimizer's own lr, which is not "
                     f"given and so is {self.settings()['lr']}"

@@ -41,6 +41,7 @@ class DeviceSettings:
     """
 
     def __init__(self, ranges: Ranges, device: torch.device) -> None:
+        self.ranges = ranges
         self.offsets: dict[str, int] = {}
         size = 0
         for name, allowed in ranges.items():

@@ -9,7 +9,7 @@ from torch import Tensor
 from static_optim.program.clock import Clock
 from static_optim.program.packs import Pack
 from static_optim.program.settings import DeviceSettings
-from static_optim.rules.algorithm import Algorithm, Rule, Tensors
+from static_optim.rules.algorithm import Algorithm, Part, Rule, Tensors
 
 
 class Task(NamedTuple):
@@ -20,6 +20,7 @@ class Task(NamedTuple):
     anchors: tuple[str, ...] = ()  # state that starts as the parameter
     coded: tuple[tuple[str, str], ...] = ()  # state in 8-bit blocks, with what it holds
     facts: tuple[tuple[str, Any], ...] = ()  # about this parameter; the rule finds them in `hp`
+    parts: tuple[type[Part], ...] = ()  # that keywords have asked for; they finish its update
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from static_optim.program.slots import Control, Task
 from static_optim.rules import codes
-from static_optim.rules.algorithm import Hyperparameters, Tensors
+from static_optim.rules.algorithm import Hyperparameters, Tensors, finished
 from static_optim.rules.precision import (
     HALF_DTYPES,
     compute_dtype,
@@ -14,6 +14,7 @@ from static_optim.rules.precision import (
     round_to_nearest,
 )
 from static_optim.rules.state import CODES, PARAM, RESIDUAL, RESIDUAL_CODES, SCALES, STEP
+from static_optim.rules.widths import RATE_FACTOR
 
 
 def advance(
@@ -28,6 +29,8 @@ def advance(
     for name in task.anchors:
         state[name] = torch.where(tensors[STEP] == 0, before[PARAM], state[name])
     hp = {**hp, **dict(task.facts), "t": step.to(hp["lr"].dtype)}
+    if RATE_FACTOR in hp:
+        hp["lr"] = hp["lr"] * hp[RATE_FACTOR]
 
     grad = grad.to(before[PARAM].dtype)
     if multiplier is not None:
@@ -36,8 +39,9 @@ def advance(
         grad = -grad
 
     given = dict(state)  # a rule ported from torch.optim may assign to it
-    param, changed = task.rule(before[PARAM], grad, given, hp)
+    update = task.rule(before[PARAM], grad, given, hp)
     state.update({name: given[name] for name in state if name != STEP and name in given})
+    param, changed = finished(task.parts, update, before[PARAM], grad, state, hp)
 
     after: Tensors = {}
     for name, value in {**state, **changed, PARAM: param}.items():

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -29,6 +29,12 @@ class Algorithm:
     """The settings that may be scheduled, `lr` among them. The rule gets these as tensors."""
     optional: ClassVar[tuple[str, ...]] = ()
     """Flags that a group and `hp` hold only if they are not None. Older checkpoints then load."""
+    width_exponent: ClassVar[Any] = None
+    """For muP: a hidden matrix that is `w` times as wide needs the rate over `w` to this power.
+
+    It may be a static method of the group. None says that no rule is known, and so does a class
+    that overrides `rule` or `direction` without stating it again.
+    """
 
     @staticmethod
     def declare(param: Tensor, group: Group) -> dict[str, State]:
@@ -49,7 +55,8 @@ class Algorithm:
     def rule(cls, param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         """The new parameter and the state that changes."""
         direction = cls.direction(param, grad, state, hp)
-        return masked(direction, param, grad, hp.get(MASKED, ())).applied_to(param)
+        update = masked(direction, param, grad, hp.get(MASKED, ())).applied_to(param)
+        return finished(finishers_of(cls), update, param, grad, state, hp)
 
     @staticmethod
     def check_group(group: Group) -> None:
@@ -81,6 +88,96 @@ class Algorithm:
                 f"{cls.__name__}.direction would have no effect, since the rule that it inherits "
                 "does not call it. Override rule, or use static_optim.authoring.wrap"
             )
+
+
+class Part:
+    """A change to any algorithm, with state and settings of its own. `wrap` puts it around one.
+
+    >>> import torch, static_optim, static_optim.authoring as authoring
+    >>> class Box(authoring.Part):
+    ...     ranges, defaults = {"limit": authoring.POSITIVE}, {"limit": 1.0}
+    ...     @staticmethod
+    ...     def finish(new, param, grad, state, hp): return new.clamp(-hp["limit"], hp["limit"]), {}
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.sum().backward(); authoring.wrap(static_optim.SGD, Box)([weight], limit=0.5).step()
+    >>> weight.data
+    tensor([0.5000])
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Its settings. Each becomes a keyword of the constructor, and a key of every group."""
+    ranges: ClassVar[Ranges] = {}
+    """Those of its settings that may be scheduled. It gets these as tensors."""
+
+    @staticmethod
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        """Its state for one parameter."""
+        return {}
+
+    @staticmethod
+    def direction(
+        direction: Direction, param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters
+    ) -> Direction:
+        """The algorithm's direction, changed. Its `state` need hold only what this part changes."""
+        return direction
+
+    @staticmethod
+    def finish(
+        new: Tensor, param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters
+    ) -> Update:
+        """The `new` parameter, changed, and the state that changes. `state` is up to date."""
+        return new, {}
+
+
+def parts_of(algorithm: type[Algorithm]) -> list[type[Part]]:
+    """The parts that have been put around it, the innermost first."""
+    wrapped = [vars(base)["_wrapped"][1] for base in algorithm.__mro__ if "_wrapped" in vars(base)]
+    return [part for part in reversed(wrapped) if isinstance(part, type)]
+
+
+def finishers_of(algorithm: Any) -> list[type[Part]]:
+    """The parts that come after its direction. Any others are inside a rule that it has wrapped."""
+    if not (follows_direction(algorithm) and hasattr(algorithm, "_wrapped")):
+        return []
+    inner, part = algorithm._wrapped
+    return [*finishers_of(inner), part] if isinstance(part, type) else finishers_of(inner)
+
+
+def finished(
+    parts: Sequence[type[Part]],
+    update: Update,
+    param: Tensor,
+    grad: Tensor,
+    state: Tensors,
+    hp: Hyperparameters,
+) -> Update:
+    """The update of `param`, after each part's `finish`."""
+    new, changed = update
+    for part in parts:
+        new, own = part.finish(new, param, grad, {**state, **changed}, hp)
+        changed = {**changed, **own}
+    return new, changed
+
+
+def declared_with(
+    part: type[Part], declared: dict[str, State], param: Tensor, group: Group
+) -> dict[str, State]:
+    """The declarations with the part's added."""
+    own = part.declare(param, group)
+    for name in own.keys() & declared.keys():
+        raise ValueError(f"the part {part.__name__} needs the name {name!r}: rename that state")
+    return declared | own
+
+
+def width_exponent_of(algorithm: type[Algorithm], group: Group) -> float | None:
+    """What was said of one rule does not hold for another."""
+    for base in algorithm.__mro__:
+        if "width_exponent" in vars(base):
+            exponent = algorithm.width_exponent
+            return exponent(group) if callable(exponent) else exponent
+        if not {"rule", "direction"}.isdisjoint(vars(base)):
+            break
+    return None
 
 
 def follows_direction(algorithm: type[Algorithm]) -> bool:
@@ -125,6 +222,7 @@ def flags_of(algorithm: type[Algorithm]) -> tuple[str, ...]:
         if argument.annotation in (bool, bool | None, "bool", "bool | None")
         or (argument.annotation is argument.empty and isinstance(argument.default, bool))
     ]
+    flags += [k for p in parts_of(algorithm) for k, x in p.defaults.items() if isinstance(x, bool)]
     masks = MASKS if follows_direction(algorithm) else ()  # a rule may have its own use for them
     return "maximize", *flags, *masks
 

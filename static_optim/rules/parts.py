@@ -1,6 +1,7 @@
 """Pieces of an update that many algorithms share, and the way to put one around any algorithm."""
 
 import copyreg
+import inspect
 from abc import ABCMeta
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,13 +12,17 @@ from torch import Tensor
 from static_optim.rules.algorithm import (
     Algorithm,
     Direction,
+    Group,
     Hyperparameters,
+    Part,
     Tensors,
+    declared_with,
     direction_of,
     follows_direction,
 )
+from static_optim.rules.state import State
 
-Part = Callable[[Direction, Tensor, Tensor], Direction]  # also takes the parameter and the gradient
+Redirect = Callable[[Direction, Tensor, Tensor], Direction]  # takes the parameter and gradient too
 Wrapped = TypeVar("Wrapped", bound=type[Algorithm])
 
 
@@ -54,15 +59,44 @@ class _Wrapper(ABCMeta):
 copyreg.pickle(_Wrapper, _Wrapper.reduced)
 
 
-def wrap(algorithm: Wrapped, part: Part) -> Wrapped:
-    """A subclass of `algorithm` whose direction passes through `part`."""
+def wrap(algorithm: Wrapped, part: type[Part] | Redirect) -> Wrapped:
+    """A subclass of `algorithm` whose updates pass through `part`.
 
-    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
-        return part(direction_of(algorithm, param, grad, state, hp), param, grad)
+    That is a subclass of `Part`, or else a function of the direction, parameter and gradient.
+    """
+    if isinstance(part, Part) or (isinstance(part, type) and not issubclass(part, Part)):
+        raise TypeError(f"wrap takes a subclass of Part or a function, got {part!r}")
+    if isinstance(part, type):
+        prefix, members = part.__name__, _members_for(algorithm, part)
+    else:
 
-    members: dict[str, Any] = {"direction": staticmethod(direction), "__module__": __name__}
-    members["_wrapped"] = algorithm, part
+        def direction(
+            param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters
+        ) -> Direction:
+            return part(direction_of(algorithm, param, grad, state, hp), param, grad)
+
+        prefix = "".join(filter(str.isalnum, getattr(part, "__name__", "wrapped").title()))
+        members = {"direction": staticmethod(direction)}
+    members |= {"__module__": __name__, "_wrapped": (algorithm, part)}
     if not follows_direction(algorithm):
         members["rule"] = vars(Algorithm)["rule"]
-    prefix = "".join(filter(str.isalnum, getattr(part, "__name__", "wrapped").title()))
     return cast(Wrapped, _Wrapper(prefix + algorithm.__name__, (algorithm,), members))
+
+
+def _members_for(algorithm: type[Algorithm], part: type[Part]) -> dict[str, Any]:
+    for name in part.ranges.keys() - part.defaults.keys():
+        raise TypeError(f"{part.__name__}.defaults has no value for {name!r}")
+    taken = {*inspect.signature(algorithm).parameters, *algorithm.ranges}
+    for name in part.defaults.keys() & taken:
+        raise TypeError(f"{part.__name__} and {algorithm.__name__} both have a setting {name!r}")
+
+    def declare(param: Tensor, group: Group) -> dict[str, State]:
+        return declared_with(part, algorithm.declare(param, group), param, group)
+
+    def direction(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Direction:
+        given = direction_of(algorithm, param, grad, state, hp)
+        own = part.direction(given, param, grad, {**state, **given.state}, hp)
+        return Direction(own.tensor, own.rate, {**given.state, **own.state}, own.decay)
+
+    functions = {"declare": staticmethod(declare), "direction": staticmethod(direction)}
+    return {"ranges": algorithm.ranges | part.ranges, **functions}

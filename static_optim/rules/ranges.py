@@ -72,6 +72,13 @@ def checked(name: str, value: Any, allowed: Range | tuple[Range, ...]) -> Any:
     return float(value)
 
 
+def checked_number(name: str, value: Any, allowed: Range) -> float:
+    """Like `checked`, for a setting that can be neither a tensor nor a curve."""
+    if isinstance(value, Tensor | Curve):
+        raise ValueError(f"{name} must be a plain number, got a {type(value).__name__}")
+    return checked(name, value, allowed)
+
+
 def check_count(name: str, value: Any, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, Tensor):  # Cerebras turns every number in a group into one

@@ -36,6 +36,8 @@ class State:
             can from a `total`. A parameter that sits out a step, or joins later, gets it too.
         aligned: If it has the parameter's shape, each element belongs to the weight at the same
             index, so a sparsity mask applies to it too. State in another basis is not aligned.
+        averaged_over: It is an average of the weights, over as many steps as the state of this
+            name counts. Once that is above 0, `averaged()` puts it in the weights' place.
 
     >>> from static_optim.authoring import State
     >>> declared = {"mean": State(holds="moment"), "ratio": State(1.0, shape=())}
@@ -48,10 +50,13 @@ class State:
     holds: Contents | None = None
     shared: bool = False
     aligned: bool = True
+    averaged_over: str | None = None
 
     def __post_init__(self) -> None:
         if self.shared and self.shape != ():
             raise ValueError("only state of shape () can be shared")
+        if self.averaged_over is not None and (self.shape, self.holds) != (None, "precise"):
+            raise ValueError('an average has the parameter\'s shape, and holds="precise"')
         if isinstance(self.initial, str) and self.initial != PARAM:
             raise ValueError(f'state starts as a number, a tensor or "param", not {self.initial!r}')
         if self.holds not in (None, *get_args(Contents)):

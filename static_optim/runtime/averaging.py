@@ -1,5 +1,7 @@
 """The base of the algorithms that train one set of weights, and are evaluated with another."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from static_optim.program.slots import Slot
 from static_optim.program.update import narrow, widen
 from static_optim.rules.algorithm import Hyperparameters, Tensors
 from static_optim.rules.state import PARAM, RESIDUALS, STEP
+from static_optim.runtime import swapping
 from static_optim.runtime.engine import Engine
 from static_optim.runtime.optimizer import Optimizer
 from static_optim.runtime.plugins import Extension, Plugins
@@ -39,6 +42,7 @@ class AveragingOptimizer(Optimizer):
                 self._modes.trained[slot.param] = {name: x.clone() for name, x in live.items()}
                 for name, value in _moved(self, slot, live, back=False).items():
                     live[name].copy_(value)
+                swapping.renew_gathered_copies(self._engine, [slot.param])
 
     def train(self) -> None:
         """Undo `eval()`. That is exact, but for weights that have been loaded or changed since."""
@@ -53,6 +57,19 @@ class AveragingOptimizer(Optimizer):
                     }
                 for name, value in values.items():
                     live[name].copy_(value)
+                swapping.renew_gathered_copies(self._engine, [slot.param])
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """`eval()` for the length of a `with` block. Under `ema`, that average is used instead."""
+        was_training = all(group.get("train_mode", True) for group in self.param_groups)
+        self.eval()
+        try:
+            with swapping.swapped_in(self._engine, swapping.averages_in(self._engine)):
+                yield
+        finally:
+            if was_training:
+                self.train()
 
     def _plug_in(self, plugins: Plugins) -> None:
         super()._plug_in(plugins)
@@ -80,15 +97,12 @@ class Modes(Extension):
 
     def switch(self, engine: Engine, training: bool) -> list[Slot]:
         """Set the groups' mode, and return the slots for which that is a change."""
+        if training and engine.swaps:
+            raise RuntimeError("the weights are averages until `with averaged():` ends")
         if all(group.get("train_mode", True) == training for group in engine.store.groups):
             return []  # a trainer calls train() before every step
         plan = engine.prepare()[0]
-        for param in (key for key in engine.store.state if isinstance(key, Tensor)):
-            if param.device.type == "lazy" or engine.surveyor.hidden_sharder(param) == "DeepSpeed":
-                raise RuntimeError(
-                    "Cerebras and DeepSpeed's ZeRO keep the model's weights out of the optimizer's "
-                    "reach. Load a checkpoint of both into a plain model, and call eval() there."
-                )
+        swapping.require_reachable_weights(engine)
         groups = [group for group in plan.groups if group.get("train_mode", True) != training]
         for group in groups:
             group["train_mode"] = training

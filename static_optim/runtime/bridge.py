@@ -95,7 +95,7 @@ class Bridge:
         if plan.is_marked:
             return
         counters = self._host.counters
-        tensors = [counters.global_step, counters.skipped_steps, counters.grad_norm]
+        tensors = [*counters.saved().values(), counters.grad_norm]
         tensors += [] if plan.clip is None else [plan.clip.vector]
         for slot in plan.slots:
             tensors += [slot.settings.vector, *slot.state.values()]

@@ -10,6 +10,7 @@ from static_optim.options import CLIP
 from static_optim.program.clock import is_recorded
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Control, Gradients
+from static_optim.runtime import spikes, statistics
 from static_optim.runtime.counters import Counters
 from static_optim.runtime.planning.plan import Plan
 
@@ -29,10 +30,14 @@ def decide(plan: Plan, gradients: Gradients, counters: Counters, scaling: LossSc
         unscale = scaling.scale.to(device).reshape(()).reciprocal()
     if scaling.found_inf is not None:
         skip = plan.on_any_rank(scaling.found_inf.to(device).reshape(()) != 0)
-    if plan.clip is None and not plan.skips_nonfinite:
+    if not plan.measures_norm:
         return Control(clock, unscale, skip, unscale)
 
-    squares = plan.sum_of_squares(gradients, Control(clock, unscale, None, unscale))
+    unclipped = Control(clock, unscale, None, unscale)
+    if plan.has_statistics:
+        squares: Tensor | None = statistics.sum_of_squares(plan, gradients, unclipped)
+    else:
+        squares = plan.sum_of_squares(gradients, unclipped)
     if squares is None:
         counters.grad_norm.zero_()
         return Control(clock, unscale, skip, unscale)
@@ -43,6 +48,10 @@ def decide(plan: Plan, gradients: Gradients, counters: Counters, scaling: LossSc
         multiplier = factor if unscale is None else unscale * factor
     if plan.skips_nonfinite:
         skip = ~norm.isfinite() if skip is None else skip | ~norm.isfinite()
+        if plan.spike_deviations is not None:
+            recent: Any = counters.recent_norms
+            skip = skip | spikes.is_spike(norm, recent, plan.spike_deviations)
+            spikes.remember(norm, recent)
     return Control(clock, multiplier, skip, unscale)
 
 

@@ -23,7 +23,7 @@ from static_optim.options import (
 )
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import Control, Gradients, Slot
-from static_optim.runtime import control
+from static_optim.runtime import control, statistics
 from static_optim.runtime.bridge import Bridge
 from static_optim.runtime.counters import Counters
 from static_optim.runtime.planning import refusals
@@ -52,10 +52,11 @@ class Engine:
         self._defaults_seen: list[Any] = []
         self.mixture, self.extensions = plugins.mixture, plugins.extensions
         self.surveyor = Surveyor(options, self.mixture, self.extensions, plugins.platform_of)
-        self.plans = Plans(job for extension in self.extensions for job in extension.jobs)
+        self.plans = Plans([statistics.RECORD, *(job for x in self.extensions for job in x.jobs)])
         self.store = Store(self.surveyor, plugins.group_type, self.plans)
         self.bridge = Bridge(self)
         self.has_started, self.is_packed = False, False
+        self.swaps = 0  # how many `averaged()` contexts are open
         self._platform = plugins.platform_of(torch.device("cpu"))
         self._sharing_group: Any = None  # the process group that shares matrix work
 
@@ -76,7 +77,7 @@ class Engine:
     def start(self, counters: Mapping[str, Tensor]) -> None:
         """End construction, now that the groups are all there. A copy has `counters`."""
         options = self.surveyor.options
-        self.counters = Counters(options.specialize, counters)
+        self.counters = Counters(options, counters)
         self.has_started, self.is_packed = True, options.packed
         self._defaults().update(options.differences(DEFAULTS) | self._defaults())
         self._check_defaults(options)
@@ -252,12 +253,15 @@ class Engine:
 
     def prepare_to_write(self) -> tuple[Plan, Gradients]:
         """`prepare`, for a rule that is about to change the state."""
+        if self.swaps:
+            raise RuntimeError("the weights are averages now: step outside `with averaged():`")
         plan, gradients = self.prepare()
         for extension in self.extensions:
             extension.check_step(plan.groups)
         plan.shardings = self._platform.follow_shardings(plan.slots, plan.shardings)
         if not plan.has_run:
             self.store.begin_training(plan.params)
+            statistics.measure_weights(plan.slots if plan.has_statistics else [])
             plan.has_run = True
         return plan, gradients
 
@@ -279,7 +283,13 @@ class Engine:
             self.bridge.report_idle_step()
         counters, platform = self.counters, self._platform
         with platform.stepping():
+            if plan.has_statistics:
+                statistics.clear_idle(plan, gradients)
             decided = platform.amended(control.decide(plan, gradients, counters, scaling))
+            if plan.has_statistics and decided.skip is not None:
+                if not plan.measures_norm:  # a loss scaler may skip the sweep that records them
+                    statistics.record_gradients(plan, gradients, decided)
+                platform.exempt_from_rollback(plan.slots, statistics.OF_THIS_STEP)
             counters.clock.begin_step(decided.skip)
             self._update(0, plan, gradients, decided)
             counters.count_step(decided.skip)
@@ -293,6 +303,14 @@ class Engine:
             self.extensions[first].update(
                 lambda: self._update(first + 1, plan, gradients, decided), plan, gradients, decided
             )
+
+    def plan_to_read(self) -> Plan:
+        """The plan, for code that may be traced and that only reads state."""
+        if not is_dynamo_compiling():
+            return self.prepare()[0]
+        self.bridge.prepare_to_read()
+        self.bridge.watch_packs()
+        return self.plans.current
 
     def zero_grad(self, set_to_none: bool) -> None:
         is_traced = is_dynamo_compiling()

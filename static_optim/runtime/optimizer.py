@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,11 +15,19 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from static_optim import torch_private
-from static_optim.options import ADJUSTABLE, DEFAULTS, FIXED, IN_GROUPS, Configuration, Options
+from static_optim.options import (
+    ADJUSTABLE,
+    DEFAULTS,
+    FIXED,
+    IN_GROUPS,
+    RECENT_NORMS,
+    Configuration,
+    Options,
+)
 from static_optim.program.clock import HostClock
-from static_optim.rules.algorithm import Algorithm, Group, checked_settings
+from static_optim.rules.algorithm import Algorithm, Group, checked_settings, parts_of
 from static_optim.rules.direction import MASKS
-from static_optim.runtime import counters
+from static_optim.runtime import counters, statistics, swapping
 from static_optim.runtime.bridge import TracedGroup
 from static_optim.runtime.checkpoints import reading, writing
 from static_optim.runtime.control import LossScale
@@ -27,6 +36,7 @@ from static_optim.runtime.graphed import Graphed
 from static_optim.runtime.planning.dispatch import Path
 from static_optim.runtime.plugins import OneAlgorithm, Plugins
 from static_optim.runtime.scaling import asking_scaler
+from static_optim.runtime.statistics import Statistics
 from static_optim.runtime.store.allocation import assign
 
 _TAKEN_SETTINGS = frozenset(("t", "params", "param_names", *writing.STAMP))
@@ -56,6 +66,10 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Options]
     ) -> None:
         name = type(self).__name__
+        for key, value in (pair for part in parts_of(type(self)) for pair in part.defaults.items()):
+            if key in defaults:
+                raise TypeError(f"{name} has two settings {key!r}: rename that of its part")
+            defaults = {**defaults, key: options.pop(key, value)}  # type: ignore[misc]
         if unknown := sorted(options.keys() - Options.__annotations__.keys()):
             raise TypeError(f"{name} got unexpected keyword arguments {unknown}")
         for key in _TAKEN_SETTINGS.intersection(defaults):
@@ -156,7 +170,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
 
     @property
     def options(self) -> Configuration:
-        """The shared options. A group may have its own `state_dtype` and `compensate`."""
+        """The shared options. A group may have its own `state_dtype`, `compensate` and `ema`."""
         engine = self._engine
         if is_dynamo_compiling() or not engine.store.groups:
             return engine.surveyor.options
@@ -185,7 +199,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
 
     @property
     def skipped_steps(self) -> Tensor:
-        """The number of steps skipped for gradients that were not finite."""
+        """The number of steps skipped, for a spike or for gradients that were not finite."""
         return self._engine.counters.skipped_steps
 
     @skipped_steps.setter
@@ -196,7 +210,8 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
     def grad_norm(self) -> Tensor:
         """The last step's gradient norm, after unscaling and before clipping.
 
-        It is measured only with `max_grad_norm` or `skip_nonfinite`, and is NaN otherwise.
+        It is measured only with `max_grad_norm`, `skip_nonfinite` or `skip_spikes`. Otherwise it
+        is NaN.
         """
         return self._engine.counters.grad_norm
 
@@ -238,7 +253,26 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
             raise ValueError("graphed() needs specialize=True, and parameters on a GPU")
         return Graphed(iteration, clock)
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """A context in which the weights are their averages, for evaluating or saving the model.
+
+        The average is that of `ema`, or else the algorithm's own. Afterwards the trained weights
+        are back exactly. Meanwhile a copy of them is held, and a step is refused.
+        """
+        if not (averages := swapping.averages_in(self._engine)):
+            raise RuntimeError(f"{type(self).__name__} keeps no average: build it with ema=0.999")
+        return swapping.swapped_in(self._engine, averages)
+
     # Looking inside
+
+    def statistics(self, model: nn.Module | None = None) -> Statistics:
+        """The last step's norms, for each trainable parameter in the groups' order.
+
+        The gradient's is unscaled but not clipped, and the weight's is that after the step. It
+        needs `statistics=True`. With `model`, the parameters go by the names that they have there.
+        """
+        engine = self._engine
+        return statistics.read(engine.plan_to_read(), engine.counters.global_step.device, model)
 
     def paths(self, device: torch.device | str | None = None) -> list[Path]:
         """Which backend updates each trainable parameter outside a compiler, and why.
@@ -298,7 +332,7 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Make a copy, or replace the groups and state of this optimizer, as wrappers do."""
         state, is_copy = dict(state), "_engine" not in vars(self)
-        counts = {name: state.pop(name) for name in counters.SAVED if name in state}
+        counts = {key: state.pop(key) for key in (*counters.SAVED, RECENT_NORMS) if key in state}
         options, settings = state.pop("options", None), state.pop("_own_defaults", None)
         has_options = state.pop("_groups_have_options", False)
         if is_copy:
@@ -316,7 +350,8 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
         )
         if not is_copy:
             for name, count in counts.items():
-                setattr(self, name, count)
+                if name in engine.counters.saved():
+                    _set_counter(engine.counters, engine.counters.saved()[name], count)
             engine.admit_all()
             return
         for group in engine.store.groups:

@@ -21,6 +21,9 @@ from static_optim.runtime.planning.plan import Plan
 from static_optim.runtime.store.groups import ParamGroup
 from static_optim.runtime.store.protocols import Mixture, StateExtension
 
+# Options whose names a subclass from before their time may have for settings of its own
+_MAY_BE_ITS_OWN = (*MASKS, "ema", "statistics", "skip_spikes")
+
 
 class Extension(StateExtension):
     """Work that an algorithm needs beside its rule. Every method has a default that does nothing.
@@ -94,7 +97,7 @@ class OneAlgorithm(Mixture):
         self._settings = settings  # `defaults` also has options, and the keys of wrappers
         # A subclass may add a setting of its own to `defaults` after our constructor.
         taken = {*Options.__annotations__, *algorithm.optional}
-        taken -= {key for key in MASKS if not getattr(options, key)}
+        taken -= {key for key in _MAY_BE_ITS_OWN if not getattr(options, key)}
         self._later = sorted(_arguments_of(algorithm.__init__) - taken - settings.keys())
 
     def algorithm_of(self, group: Group) -> type[Algorithm]:

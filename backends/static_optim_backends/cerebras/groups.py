@@ -60,7 +60,7 @@ class _GraphSettings(DeviceSettings):
     def __init__(self, ranges: Ranges, device: torch.device) -> None:
         with torch.device("cpu"):
             super().__init__(ranges, torch.device("cpu"))
-        self.ranges, self.device, self.dtype = ranges, device, torch.float32
+        self.device, self.dtype = device, torch.float32
 
     def write(self, name: str, value: Any, group: Any) -> bool:
         allowed = self.ranges[name]

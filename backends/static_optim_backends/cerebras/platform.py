@@ -11,7 +11,7 @@ from torch import Tensor
 
 from static_optim.backends.platform import Platform
 from static_optim.options import Configuration
-from static_optim.program.slots import Control
+from static_optim.program.slots import Control, Slot
 from static_optim.rules.state import State
 from static_optim_backends.cerebras import private
 from static_optim_backends.cerebras.placement import products_on_the_wafer
@@ -70,6 +70,11 @@ class Cerebras(Platform):
             skip = ~finite if control.skip is None else control.skip | ~finite
             control = control._replace(skip=skip)
         return control
+
+    def exempt_from_rollback(self, slots: list[Slot], names: tuple[str, ...]) -> None:
+        if isinstance(cstorch.amp.isfinite(optimizer := self._optimizer()), Tensor):
+            for tensor in (slot.state[name] for slot in slots for name in names):
+                cstorch.amp.update_if_finite(optimizer, tensor)  # notes the value to go back to
 
     def advice_on_foreign_checkpoint(self) -> str:
         return (

@@ -15,6 +15,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from static_optim.options import Configuration
+from static_optim.rules.algorithm import parts_of
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
@@ -28,6 +29,8 @@ def yaml_signature(algorithm: type) -> inspect.Signature:
             del by_name[setting.name]
             for name, option in inspect.signature(Configuration).parameters.items():
                 by_name.setdefault(name, option.replace(kind=Parameter.KEYWORD_ONLY))
+    for name, value in (pair for part in parts_of(algorithm) for pair in part.defaults.items()):
+        by_name[name] = Parameter(name, Parameter.KEYWORD_ONLY, default=value, annotation=Any)
     by_name["place_products"] = Parameter(
         "place_products", Parameter.KEYWORD_ONLY, default=True, annotation=bool
     )

@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from static_optim.options import ADJUSTABLE, IN_GROUPS, is_placeholder, is_same
-from static_optim.rules.algorithm import checked_settings
+from static_optim.options import (
+    ADJUSTABLE,
+    IN_GROUPS,
+    RECENT_NORMS,
+    SPIKES,
+    is_placeholder,
+    is_same,
+)
 from static_optim.rules.curve import Curve
 from static_optim.rules.direction import MASKS
+from static_optim.rules.keyword_parts import EMA, NORMS
 from static_optim.rules.state import CODES, RESIDUALS, STEP, State
+from static_optim.runtime import spikes
 from static_optim.runtime.checkpoints.writing import CURVE, FORMAT_VERSION, STAMP
 from static_optim.runtime.counters import SAVED as COUNTERS
 from static_optim.runtime.store.aliases import LazyState
@@ -62,7 +70,7 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
             saved := _read_settings(store, index, saved_group, states, adjusted)
         )
         terms = store.surveyor.terms(index, _after_loading(store, group, saved), IN_GROUPS)
-        checked_settings(terms.algorithm, terms.group.origin, f"group {index}")
+        store.surveyor.check_settings([(index, terms.group)])
         has_state = "saved_by" in saved_group and (
             saved_state or count_in(saved_group["global_step"])
         )
@@ -77,7 +85,18 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
     else:
         steps = [int(saved[STEP]) for _, saved, _ in checkpoint.entries.values() if STEP in saved]
         checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
+    checkpoint.counters[RECENT_NORMS] = _recent_norms(saved_groups[0] if saved_groups else {})
     return checkpoint
+
+
+def _recent_norms(saved_group: Mapping[str, Any]) -> Any:
+    """Those of `skip_spikes`. A run that did not have it starts with none."""
+    held = saved_group.get(SPIKES)
+    if not (isinstance(held, Mapping) and RECENT_NORMS in held):
+        return spikes.EMPTY
+    if not isinstance(recent := held[RECENT_NORMS], Tensor) or recent.shape != (spikes.WINDOW,):
+        raise ValueError(f"its {RECENT_NORMS} must be a tensor of {spikes.WINDOW} numbers")
+    return recent
 
 
 def _part(state_dict: Any, key: str, kind: Any) -> Any:
@@ -134,6 +153,8 @@ def _read_settings(
     settings = copy.deepcopy(settings)
     settings |= {key: _with_curves(key, settings[key], group.get(key)) for key in algorithm.ranges}
     mixture.amend_saved(group, settings)
+    if EMA in options and saved_group.get(EMA) is not None:
+        settings[EMA] = _with_curves(EMA, saved_group[EMA], group.get(EMA))
     if not ours:
         return SavedGroup(settings, [])
     for key in (key for key in ADJUSTABLE if key in options):
@@ -182,15 +203,24 @@ def _read_entries(
         specs = as_saved(member.specs, saved, param)
         present = saved.keys() & (specs.keys() | _TORCH_STATE)
         expected = has_state and will_train(param) and str(position) not in stateless
-        if (present or expected) and (missing := sorted(specs.keys() - saved.keys() - RESIDUALS)):
+        optional = RESIDUALS | _may_begin_late(terms, saved_group, param)
+        if (present or expected) and (missing := sorted(specs.keys() - saved.keys() - optional)):
             raise _refusal(terms, saved_group, f"{name} lacks state {missing}")
         if not ours and (unknown := sorted(present - specs.keys())):
             raise _refusal(terms, saved_group, f"{name} has unknown state {unknown}")
         _check_values(saved, specs, param, name)
         others = saved.keys() - specs.keys() - RESIDUALS
+        others -= set(NORMS) if others.issuperset(NORMS) else set()  # only of their own last step
         foreign = {key: _copied(saved[key], param.device) for key in saved if key in others}
         entries[param] = SavedEntry(member, saved, foreign)
     return entries
+
+
+def _may_begin_late(terms: Terms, saved_group: Mapping[str, Any], param: Tensor) -> set[str]:
+    """The state of the keyword parts, which the run that saved it need not have had."""
+    had_average = saved_group.get(EMA) is not None
+    parts = [part for part in terms.parts if not (had_average and EMA in part.ranges)]
+    return {name for part in parts for name in part.declare(param, terms.group)}
 
 
 def _copied(value: Any, device: torch.device) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from static_optim.options import ADJUSTABLE, IN_GROUPS, is_same
+from static_optim.options import ADJUSTABLE, IN_GROUPS, RECENT_NORMS, SPIKES, is_same
 from static_optim.rules.curve import Curve
+from static_optim.rules.keyword_parts import EMA
 from static_optim.rules.state import STEP
 from static_optim.runtime import counters
 from static_optim.runtime.store.loading import is_live_number
@@ -73,7 +74,7 @@ def _groups(store: Store, stateful: set[Tensor], counts: dict[str, Tensor]) -> l
         saved.append(
             {key: aliases.new(v) if is_live_number(v) else _as_data(v) for key, v in group.items()}
             | _options(store, terms)
-            | {name: aliases.new(counter, initial) for name, counter in counts.items()}
+            | _counters({name: aliases.new(counter, initial) for name, counter in counts.items()})
             | {
                 "params": [keys[param] for param in group.params],
                 "saved_by": terms.algorithm.checkpoint_name(),
@@ -84,15 +85,22 @@ def _groups(store: Store, stateful: set[Tensor], counts: dict[str, Tensor]) -> l
     return saved
 
 
+def _counters(counts: dict[str, Tensor]) -> dict[str, Any]:
+    """The recent norms go under their option's key, where a flattened checkpoint keeps them."""
+    recent = counts.pop(RECENT_NORMS, None)
+    return counts if recent is None else counts | {SPIKES: {RECENT_NORMS: recent}}
+
+
 def _options(store: Store, terms: Terms) -> dict[str, Any]:
     """Each option that has been adjusted, and `{}` for the others that the group holds.
 
     Leaving those out would break `flatten_optimizer_state_dict`, which wants every key of a live
     group. With their values, `dcp.load` would look for them in checkpoints of earlier releases.
+    `ema` has state that those lack anyway, and is saved like a setting.
     """
     group, built = terms.group, store.surveyor.options
     saved: dict[str, Any] = {
-        key: {} for key in IN_GROUPS if key in group and key not in terms.names
+        key: {} for key in IN_GROUPS if key in group and key not in (*terms.names, EMA)
     }
     for key in saved.keys() & ADJUSTABLE:
         if not is_same(value := group[key], getattr(built, key)):

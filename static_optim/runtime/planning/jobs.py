@@ -29,7 +29,7 @@ class Job:
 
 def with_rule(slot: Slot, rule: Rule) -> Slot:
     """The slot under a rule that changes state but counts no step."""
-    return replace(slot, task=slot.task._replace(rule=rule, counts=False))
+    return replace(slot, task=slot.task._replace(rule=rule, counts=False, parts=()))
 
 
 def _measuring(slot: Slot) -> Slot:

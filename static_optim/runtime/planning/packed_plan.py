@@ -72,7 +72,7 @@ class PackedPlan(Plan):
             return super().traced_gradients(are_touched)
         assert self.signature
         tensors: list[Tensor | None] = [None] * len(self.params)
-        for index in self.listed:
+        for index in self.cells.listed:
             tensors[index] = self.slots[index].param.grad
         return Gradients(tensors, True)
 

@@ -22,9 +22,9 @@ from static_optim.program.schedule import Periodic
 from static_optim.program.settings import DeviceSettings
 from static_optim.program.slots import AttachedGradients, Control, Gradients, Slot
 from static_optim.runtime.planning import dispatch, packing
+from static_optim.runtime.planning.cells import Cells
 from static_optim.runtime.planning.dispatch import Mode, Path
 from static_optim.runtime.planning.jobs import MEASURE, STEP_JOB, Job, Tracing
-from static_optim.runtime.planning.shared_state import SharedScalars
 from static_optim.runtime.store.groups import ParamGroup
 
 
@@ -50,7 +50,6 @@ class Plan:
     """The slots, the schedules that serve them, and cheap tests that both are still right.
 
     Attributes:
-        listed: The slots that compiled code takes one by one, and not through a pack.
         signature: A number that a graph is guarded on. Plans that it can serve share it.
     """
 
@@ -58,13 +57,15 @@ class Plan:
         groups, self.settings, self.clip, slots, self.idle, self.options = blueprint
         self.groups, self.slots, self._tracing = list(groups), slots, tracing
         # Traced code reads these. It would be guarded on the clip's value if it read the options.
-        self.backend, self.skips_nonfinite = self.options.backend, self.options.skip_nonfinite
+        self.backend, self.skips_nonfinite = self.options.backend, self.options.skips_nonfinite
+        self.measures_norm = self.options.measures_norm
+        self.has_statistics = self.options.statistics
+        self.spike_deviations = self.options.skip_spikes and float(self.options.skip_spikes)
         self.origins = [group.origin for group in groups]
         self.all_params = _params_of(groups)
         self.params = [slot.param for slot in slots]
         self.has_run = self.is_marked = False
         self.shardings: Any = None
-        self.listed: list[int] = []
         self.signature = 0
         self._schedules: dict[tuple[Job, bool], list[Any]] = {}
         self._compiled = {name: _Compiled() for name in tracing.known_jobs}
@@ -75,8 +76,7 @@ class Plan:
             self._pack(tracing.is_expected)
             if tracing.is_expected:
                 packing.pack_scalars([slot for slot in slots if not tracing.is_exposed(slot)])
-        algorithms = dict.fromkeys(slot.algorithm for slot in slots if slot.shared)
-        self._shared = [SharedScalars(slots, algorithm) for algorithm in algorithms]
+        self.cells = Cells(slots)
 
         self._outline = outline(groups)
         self._descriptions = [_describe(param) for param in self.params]
@@ -137,6 +137,13 @@ class Plan:
             return Gradients(tensors, False)
         return self._dense(tensors)  # the traced code has made a sparse one
 
+    def without_gradients(self, gradients: Gradients) -> list[int]:
+        """The slots that sit out this step. Traced code is not given a pack's gradients."""
+        if gradients.regular and not is_dynamo_compiling():
+            return []
+        absent = [index for index, grad in enumerate(gradients.tensors) if grad is None]
+        return [i for i in absent if not (gradients.regular and self.slots[i].pack is not None)]
+
     def _dense(self, tensors: list[Tensor | None]) -> Gradients:
         for index, grad in enumerate(tensors):
             if grad is None:
@@ -185,14 +192,14 @@ class Plan:
         listed = [index for index, slot in slots.items() if slot.pack not in packs]
         slots |= {index: replace(slots[index], pack=None) for index in listed if slots[index].pack}
         if mode is Mode.COMPILED:
-            self.listed = sorted({*self.listed, *listed})
+            self.cells.listed = sorted({*self.cells.listed, *listed})
         return dispatch.schedules(slots, len(self.slots), self.backend, mode)
 
     def _traits(self) -> Hashable:
         """Equal for plans that one graph can serve. Dynamo does not guard generated functions."""
         groups = {x: n for n, x in enumerate(dict.fromkeys(slot.settings for slot in self.slots))}
         packs: dict[Any, int] = {pack: number for number, pack in enumerate(self.packs())}
-        slots = [
+        slots: list[Any] = [
             (
                 *(slot.task, groups[slot.settings], slot.turn, tuple(slot.state)),
                 *(slot.param.shape, placement_of(slot.param), slot.replicas),
@@ -211,8 +218,8 @@ class Plan:
         """Run the job's rule on each slot that has a gradient."""
         for schedule in self.schedules(job):
             schedule.run(gradients, control)
-        for shared in () if gradients.regular else self._shared:
-            shared.copy_to_idle(gradients.tensors, self.listed if is_dynamo_compiling() else None)
+        if not gradients.regular:
+            self.cells.copy_shared_to_idle(gradients.tensors)
 
     def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
         """The squared norm of the multiplied gradients, or None if there are none."""

@@ -178,6 +178,12 @@ class Follower:
         self.forget_links()
         return found
 
+    def gathered_copies(self, param: Tensor) -> list[Tensor]:
+        """What FSDP has left in a shard's place, as it does after a forward pass alone."""
+        occupants = dict.fromkeys(place.occupant() for place in self._of(param) or ())
+        copies = [x for x in occupants if isinstance(x, Tensor) and x is not param]
+        return [each for each in copies if is_dtensor(param) and each.shape == param.shape]
+
     def report_idle_step(self, params: Sequence[Tensor]) -> None:
         """Say that no parameter has a gradient, which may be all that shows of a replacement."""
         if any(param.is_meta for param in params):

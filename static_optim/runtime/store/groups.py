@@ -15,10 +15,12 @@ from static_optim.program.settings import DeviceSettings
 from static_optim.rules.algorithm import Algorithm
 from static_optim.rules.curve import Curve
 from static_optim.rules.direction import MASKED, MASKS
+from static_optim.rules.keyword_parts import EMA, Average
 from static_optim.rules.ranges import Ranges, checked
+from static_optim.rules.widths import RATE_FACTOR, WIDTH_RATIO, rate_factor
 from static_optim.runtime.store.watched import Mirror
 
-_READ_BY_PLANS = frozenset(("param_names", "differentiable", *MASKS, *IN_GROUPS))
+_READ_BY_PLANS = frozenset(("param_names", "differentiable", WIDTH_RATIO, *MASKS, *IN_GROUPS))
 
 
 class Holder(Protocol):
@@ -44,7 +46,7 @@ class ParamGroup(Mirror):
         super().__init__(origin, fallbacks)
         self.version = 0
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-        self._copies: dict[tuple[type[Algorithm], Any, torch.device], DeviceSettings] = {}
+        self._copies: dict[tuple[Any, ...], DeviceSettings] = {}
         self._clips: dict[torch.device, DeviceSettings] = {}
 
     @property
@@ -81,17 +83,24 @@ class ParamGroup(Mirror):
         self, algorithm: type[Algorithm], names: tuple[str, ...], device: torch.device
     ) -> DeviceSettings:
         """The settings of these names on a device. The group must have been validated."""
-        key = algorithm, names, device
+        key = algorithm, names, device, (averages := self.averages(names))
         if key not in self._copies:
-            self._copies[key] = self.new_settings(algorithm.ranges, device)
+            ranges = algorithm.ranges | Average.ranges if averages else algorithm.ranges
+            self._copies[key] = self.new_settings(ranges, device)
         settings = self._copies[key]
         settings.constants = {key: self.flag(key) for key in names if key not in algorithm.ranges}
         settings.constants |= {k: self[k] for k in algorithm.optional if self.get(k) is not None}
         if masks := self.masks(names):
             settings.constants[MASKED] = masks
-        for name in algorithm.ranges:
-            self._send(name, algorithm, settings)
+        if WIDTH_RATIO in self and WIDTH_RATIO not in names:
+            settings.constants[RATE_FACTOR] = rate_factor(algorithm, self)
+        for name in settings.ranges:
+            self._send(name, settings)
         return settings
+
+    def averages(self, taken: tuple[str, ...]) -> bool:
+        """Whether `ema` is on, unless the algorithm has `taken` that name for itself."""
+        return EMA not in taken and self.get(EMA) is not None
 
     def masks(self, taken: tuple[str, ...]) -> tuple[str, ...]:
         """The masks that are on, but for those whose names the algorithm has `taken` for itself."""
@@ -109,26 +118,31 @@ class ParamGroup(Mirror):
     @torch_private.never_traced
     def changed(self, key: Any, previous: Any) -> None:
         is_new = self.origin.get(key) is not previous or key in self.fallbacks
-        if key in _READ_BY_PLANS and is_new and not (key == CLIP and self._send_clip(previous)):
+        if key in _READ_BY_PLANS and is_new and not self._is_only_a_number(key, previous):
             self.version += 1
-        for (algorithm, names, _), settings in self._copies.items():
-            if key in algorithm.ranges:
-                is_served = self._send(key, algorithm, settings)
+        for (algorithm, names, *_), settings in self._copies.items():
+            if key in settings.ranges:
+                is_served = self._send(key, settings)
                 self.version += not is_served or self._needs_more_state(algorithm, key, previous)
             elif key in names or key in algorithm.optional:
                 self.version += is_new
             elif settings.has_curves:  # whose factor may come from any key
-                self.version += not all(
-                    self._send(n, algorithm, settings) for n in algorithm.ranges
-                )
+                self.version += not all(self._send(name, settings) for name in settings.ranges)
 
-    def _send(self, name: str, algorithm: type[Algorithm], settings: DeviceSettings) -> bool:
+    def _is_only_a_number(self, key: str, previous: Any) -> bool:
+        """Whether an option that plans read has changed in a way that they still serve."""
+        if key == EMA:
+            return previous is not None and self.get(EMA) is not None
+        return key == CLIP and self._send_clip(previous)
+
+    def _send(self, name: str, settings: DeviceSettings) -> bool:
         """Write a number to the device. Returns whether existing plans read it right."""
         try:
-            value = checked(name, self.origin.get(name), algorithm.ranges[name])
+            value = checked(name, self.get(name), settings.ranges[name])
         except ValueError:
             return False
-        self.store(name, value)
+        if name in self.origin:
+            self.store(name, value)
         return settings.write(name, value, self)
 
     def _send_clip(self, previous: Any) -> bool:

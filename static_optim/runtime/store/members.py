@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from static_optim.backends.dtensor import layout
-from static_optim.options import ADJUSTABLE, COMMON, STORAGE, Configuration
+from static_optim.options import ADJUSTABLE, COMMON, PER_GROUP, Configuration
 from static_optim.program.memory import is_ordinary
 from static_optim.program.slots import Slot
-from static_optim.rules.algorithm import Algorithm, Group, checked_settings
+from static_optim.rules.algorithm import Algorithm, Group, Part, checked_settings, declared_with
+from static_optim.rules.keyword_parts import AllNorms, Average, Norms
 from static_optim.rules.precision import HALF_DTYPES
+from static_optim.rules.ranges import POSITIVE, checked_number
 from static_optim.rules.state import RESIDUALS, STEP, State
+from static_optim.rules.widths import WIDTH_RATIO
 from static_optim.runtime.platforms import PlatformOf
 from static_optim.runtime.store.allocation import check_shapes, stored_shape
 from static_optim.runtime.store.groups import ParamGroup
@@ -33,6 +36,18 @@ class Terms(NamedTuple):
     algorithm: type[Algorithm]
     names: tuple[str, ...]  # of the algorithm's settings
     options: Configuration
+
+    @property
+    def measures_norm(self) -> bool:
+        return self.options.in_group(self.group, self.names, ADJUSTABLE).measures_norm
+
+    @property
+    def parts(self) -> tuple[type[Part], ...]:
+        """Those that its options put around the rule."""
+        parts: tuple[type[Part], ...] = (Average,) if self.group.averages(self.names) else ()
+        if not self.options.statistics:
+            return parts
+        return *parts, Norms if self.measures_norm else AllNorms
 
 
 class Member(NamedTuple):
@@ -74,7 +89,7 @@ class Surveyor:
 
     # Groups
 
-    def terms(self, index: int, group: ParamGroup, reads: tuple[str, ...] = STORAGE) -> Terms:
+    def terms(self, index: int, group: ParamGroup, reads: tuple[str, ...] = PER_GROUP) -> Terms:
         """What the group is trained under. It may override the options that this `reads`."""
         algorithm, names = self.mixture.algorithm_of(group), tuple(self.mixture.settings_of(group))
         try:
@@ -85,6 +100,8 @@ class Surveyor:
     def check_settings(self, groups: Numbered) -> None:
         for index, group in groups:
             checked_settings(self.mixture.algorithm_of(group), group.origin, f"group {index}")
+            if WIDTH_RATIO in group and WIDTH_RATIO not in self.mixture.settings_of(group):
+                checked_number(f"{WIDTH_RATIO} of group {index}", group[WIDTH_RATIO], POSITIVE)
 
     def common_options(self, groups: Numbered) -> Configuration:
         """The options of the whole optimizer, on which the groups must agree."""
@@ -136,6 +153,8 @@ class Surveyor:
         declared = self.mixture.declare(param, terms.group.origin)
         for extension in self.extensions:
             declared = declared | extension.declare(param, terms.group.origin, terms.algorithm)
+        for part in terms.parts:
+            declared = declared_with(part, declared, param, terms.group)
         narrowing = self.platform_of(param.device).narrowing_variable()
         return complete(declared, param, terms.options, narrowing)
 
@@ -162,7 +181,7 @@ class Surveyor:
             elementwise=tuple(key for key, spec in specs.items() if spec.shape is None),
             settings=terms.group.on_device(terms.algorithm, terms.names, param.device),
             algorithm=terms.algorithm,
-            task=task._replace(anchors=anchors, coded=coded_in(specs)),
+            task=task._replace(anchors=anchors, coded=coded_in(specs), parts=terms.parts),
             shared=tuple(key for key, spec in specs.items() if spec.shared),
         )
         for extension in self.extensions:
@@ -200,7 +219,7 @@ def cannot_see(what: str, sharder: str) -> ValueError:
 
 
 def _check(member: Member) -> None:
-    param, sharder, (group, algorithm, names, options) = member.param, member.sharder, member.terms
+    param, sharder, (group, algorithm, _, options) = member.param, member.sharder, member.terms
     if param.dtype not in _DTYPES or param.layout != torch.strided:
         kind = param.dtype if param.dtype not in _DTYPES else param.layout
         raise ValueError(f"it must be dense and real floating point, not {kind}")
@@ -208,8 +227,10 @@ def _check(member: Member) -> None:
         layout.layout_of(param)
     if options.packed:
         _check_packable(param, sharder)
-    if sharder and options.in_group(group, names, ADJUSTABLE).measures_norm:
-        raise cannot_see("max_grad_norm and skip_nonfinite", sharder)
+    if sharder and member.terms.measures_norm:
+        raise cannot_see("max_grad_norm, skip_nonfinite and skip_spikes", sharder)
+    if sharder and options.statistics:
+        raise cannot_see("statistics", sharder)
     if sharder and options.state_dtype == torch.int8:
         raise cannot_see("the blocks of state_dtype=torch.int8", sharder)
     try:

@@ -285,7 +285,7 @@ class Store:
     def load(self, checkpoint: Checkpoint, counters: dict[str, Tensor]) -> None:
         """Copy a checked checkpoint into the groups, the state and these counters."""
         with self.platform.allocating():
-            writes = [(counters[name], value) for name, value in checkpoint.counters.items()]
+            writes = [(counter, checkpoint.counters[name]) for name, counter in counters.items()]
             writes += loading.copy_settings(self.groups, checkpoint.groups)
             loading.copy_state(checkpoint, self.state, writes, self.aliases)
         for group in self.groups:
