@@ -8,8 +8,7 @@ python examples/train_gpt.py --config examples/configs/lamb_tags.yaml
 import argparse
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -147,12 +146,10 @@ def estimate_hessian(optimizer: SophiaG, model: GPT, inputs: Tensor) -> None:
         optimizer.zero_grad()
 
 
-@contextmanager
-def averaged(optimizer: Optimizer) -> Iterator[None]:
-    """A schedule-free optimizer is evaluated with the average of its weights."""
-    getattr(optimizer, "eval", lambda: None)()
-    yield
-    getattr(optimizer, "train", lambda: None)()
+def averaged(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """A schedule-free optimizer is evaluated with the average of its weights, as is an `ema`."""
+    has_average = isinstance(optimizer, static_optim.ScheduleFreeAdamW) or optimizer.options.ema
+    return optimizer.averaged() if has_average else nullcontext()
 
 
 @torch.no_grad()

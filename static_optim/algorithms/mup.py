@@ -59,13 +59,15 @@ def _inputs(matrix: Tensor, assignment: Assignment) -> int:
     return matrix.shape[-1] if assignment.stacked else math.prod(matrix.shape[1:])
 
 
-def convert_adams_scales(optimizer: Optimizer, model: nn.Module) -> None:
+def convert_adams_scales(optimizer: Optimizer, model: nn.Module) -> bool:
     """Give the groups of hidden matrices their algorithm's own `adjust_learning_rate`.
 
-    ModelZoo's is `1 / width`, which is right for Adam. Call this once, on fresh groups.
+    ModelZoo's is `1 / width`, which is right for Adam. Call this once, on fresh groups. It returns
+    whether any group has such a scale.
     """
     if not (groups := [g for g in optimizer.param_groups if g.get(ADAMS_SCALE, 1) != 1]):
-        return
+        return False
     hidden = {p for p, each in routing.route(model, {}).items() if each.purpose == routing.MATRICES}
     for group in (group for group in groups if not hidden.isdisjoint(group["params"])):
         group[ADAMS_SCALE] = own_scale(optimizer._engine.mixture.algorithm_of(group), group)
+    return True

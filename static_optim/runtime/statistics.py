@@ -45,6 +45,10 @@ class Statistics(dict[str, Tensor]):
         norms = zip(self.names, self[GRAD_NORM].tolist(), strict=True)
         return [name for name, value in norms if not math.isfinite(value)]
 
+    def largest(self, key: str = GRAD_NORM) -> str:
+        """The name of the parameter with the largest of these norms. NaN counts as largest."""
+        return self.names[int(self[key].argmax())]
+
     def scalars(self) -> dict[str, float]:
         """Every number, under a key such as `"grad_norm/head.weight"`, as loggers take them."""
         return {

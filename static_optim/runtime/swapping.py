@@ -14,7 +14,7 @@ Averages = dict[Tensor, tuple[str, str]]  # by parameter, the names of an averag
 
 def averages_in(engine: Engine) -> Averages:
     """Where each parameter's average is. Of several, the last that is declared counts."""
-    engine.prepare()
+    engine.store.catch_up()
     return {
         member.param: (name, spec.averaged_over)
         for member in engine.store.survey().members
@@ -48,6 +48,7 @@ def renew_gathered_copies(engine: Engine, params: Iterable[Tensor]) -> None:
 @contextmanager
 def swapped_in(engine: Engine, averages: Averages) -> Iterator[None]:
     """The weights come back bit for bit. No step may run meanwhile."""
+    engine.prepare()
     require_reachable_weights(engine)
     trained = {param: local(param).detach().clone() for param in averages}
     engine.swaps += 1

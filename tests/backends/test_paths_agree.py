@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from static_optim_checks.catalogue import exported_optimizers
+from tests.rules.examples import WATCHING
 from tests.support import (
     DEVICE,
     MATRICES_ONLY,
@@ -56,6 +57,7 @@ def draw(seed):
         shapes.append(tuple(rng.randint(1, 8) for _ in range(rng.randint(0, 4))))
     settings = dict(lr=rng.choice([0.01, 0.1]), maximize=rng.random() < 0.5)
     settings |= dict(max_grad_norm=rng.choice([None, 5.0]), skip_nonfinite=rng.random() < 0.3)
+    settings |= WATCHING if (seed + seed // len(NAMES)) % 2 else {}
     return dict(
         name=name,
         shapes=shapes,
@@ -83,7 +85,12 @@ def movement(path, name, shapes, dtype, weight_layouts, grad_layouts, settings, 
             param.grad = lay(grad)
         step()
     ends = [p.detach().double() + optimizer.state[p].get("residual", 0) for p in params]
-    return torch.cat([(end - start).flatten() for end, start in zip(ends, starts, strict=True)])
+    moved = torch.cat([(end - start).flatten() for end, start in zip(ends, starts, strict=True)])
+    if "statistics" not in settings:
+        return [moved]
+    pairs = zip(params, starts, strict=True)
+    averages = torch.cat([(optimizer.state[p]["ema"] - start).flatten() for p, start in pairs])
+    return [moved, averages, *optimizer.statistics().values()]
 
 
 @pytest.mark.parametrize("seed", range(len(NAMES) * (6 if DEVICE == "cuda" else 1)))
@@ -91,4 +98,5 @@ def test_the_paths_agree(seed):
     case = draw(seed)
     eager, *others = (movement(path, **case) for path in PATHS)
     tolerance = 3e-2 if case["name"] in MATRICES_ONLY else 1e-4  # bfloat16 inside
-    assert max(relative_error(other, eager) for other in others) < tolerance, case
+    for other in others:
+        assert max(map(relative_error, other, eager)) < tolerance, case

@@ -10,6 +10,7 @@ from torch import nn
 
 import static_optim
 from static_optim import schedules
+from static_optim.authoring import wrap
 from static_optim.rules.matrices import orthogonalize
 from static_optim.rules.primitives import matmul
 from static_optim_backends.cerebras import (
@@ -36,8 +37,10 @@ from tests.cerebras.support import (
 from tests.curves import CURVES
 from tests.rules.examples import (
     EVERY_OPTION,
+    WATCHING,
     CautiousHadronForMatrices,
     EveryPrimitive,
+    Hyperball,
     RowNormalisedMuon,
     one_matrix,
 )
@@ -80,7 +83,7 @@ def plain_step(loss_of, optimizer):
 def test_lowers_with_schedulers_loss_scaling_and_sparsity(name):
     model, batch, loss_of = compiled_workload(name)
     cstorch.amp.set_half_dtype("float16")
-    optimizer = build(name, model, max_grad_norm=1.0)
+    optimizer = build(name, model, max_grad_norm=1.0, **WATCHING)
     schedulers = [lr_scheduler.CosineDecayLR(optimizer, 0.1, 0.01, total_iters=9)]
     if decays(optimizer):
         schedulers.append(weight_decay_scheduler.LinearWD(optimizer, 0.1, 0.0, total_iters=9))
@@ -344,3 +347,27 @@ def test_an_average_is_not_put_in_place_of_weights_on_the_wafer():
     optimizer = build("ScheduleFreeAdamW", compiled_workload("ScheduleFreeAdamW")[0])
     with pytest.raises(RuntimeError, match="out of the optimizer's reach"):
         optimizer.eval()
+
+
+def test_parts_lower_and_match_eager():
+    assert_static(
+        wrap(static_optim.AdamW, Hyperball), arguments=WATCHING, backends="cerebras", steps=3
+    )
+
+
+@in_own_process
+def test_a_step_that_their_scaler_undoes_keeps_the_norms_that_name_the_overflow():
+    backend, (model, batch, loss_of) = (
+        internals.lowering_backend("artifacts"),
+        workload_for("AdamW"),
+    )
+    cstorch.backends.csx.debug.drop_data = False
+    cstorch.compile(model, backend)
+    optimizer, scaler = build("AdamW", model, statistics=True), cstorch.amp.GradScaler("dynamic")
+    with evaluated(backend):
+        loss = loss_of(model, ((batch[0] * torch.inf).to("lazy"), batch[1].to("lazy")))
+        cstorch.amp.optimizer_step(loss, optimizer, scaler)
+        results = flat(optimizer.statistics()).detach()
+    cstorch.save({"results": results}, "results.mdl")
+    grads, _, updates = cstorch.load("results.mdl")["results"].reshape(3, -1)
+    assert not grads.isfinite().any() and updates.tolist() == [0] * 4

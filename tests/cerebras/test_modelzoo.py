@@ -17,6 +17,7 @@ import static_optim
 from static_optim_checks.cerebras import cirh, without_cluster
 from static_optim_checks.cerebras.isolation import isolated
 from tests.cerebras.support import FACTORIES, MATRICES_ONLY, in_own_process
+from tests.rules.examples import WATCHING
 
 pytest.importorskip("cerebras.modelzoo")
 
@@ -31,7 +32,7 @@ from cerebras.modelzoo.trainer import callbacks
 from cerebras.modelzoo.trainer.utils import configure_trainer_from_config
 from cerebras.modelzoo.trainer.validate import construct_trainer_config, validate_trainer_params
 
-from static_optim_backends.cerebras import cszoo
+from static_optim_backends.cerebras import averaged_weights, cszoo
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "modelzoo"
 STEPS = 10
@@ -89,6 +90,7 @@ def test_trains_and_resumes_with_the_same_losses(name, data_dir, tmp_path):
 @pytest.mark.parametrize("name", RUNS)
 def test_lowers_with_every_tensor_an_output(name, data_dir):
     config = config_for(data_dir, name, *RUNS[name])
+    config["trainer"]["init"]["optimizer"][name].update(WATCHING)
     config["trainer"]["init"]["precision"].update(
         enabled=True, fp16_type="cbfloat16", loss_scaling_factor="dynamic"
     )
@@ -220,3 +222,97 @@ def test_an_expert_has_the_factors_of_a_linear_on_its_own_tokens():
         states.append(dict(optimizer.state[layer.weight]))
     for key in ("input_factor", "output_factor", "momentum_buffer"):
         torch.testing.assert_close(*(state[key] for state in states), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "block"), [("StaticAdamW", {"ema": 0.9}), ("StaticScheduleFreeAdamW", {})]
+)
+def test_the_average_is_exported_and_validated(name, block, data_dir, tmp_path):
+    config, path = config_for(data_dir, name, block=block), tmp_path / f"checkpoint_{STEPS}.mdl"
+
+    def train_and_export():
+        class Compare(callbacks.Callback):
+            def on_fit_end(self, trainer, loop):
+                checkpoint = cstorch.load(path)
+                with trainer.optimizer.averaged():
+                    expected = trainer.model.state_dict()
+                    torch.testing.assert_close(averaged_weights(checkpoint), expected)
+                cstorch.save({"model": averaged_weights(checkpoint)}, tmp_path / "exported.mdl")
+
+        with Compare():
+            fit(config, "--model_dir", tmp_path)
+
+    def validate(checkpoint, *added):
+        losses, trainer = [], config["trainer"]
+        trainer["init"].update(callbacks=list(added), loop={"eval_steps": 1})
+        trainer["validate"] = {"val_dataloader": trainer["fit"]["train_dataloader"]}
+
+        class Losses(callbacks.Callback):
+            def on_validate_batch_end(self, trainer, model, outputs, batch, batch_idx):
+                cstorch.step_closure(lambda loss: losses.append(loss.item()))(outputs["loss"])
+
+        Path("config.yaml").write_text(yaml.safe_dump(config))
+        sys.argv = [
+            "static-optim-cszoo",
+            "validate",
+            "config.yaml",
+            "--checkpoint_path",
+            str(checkpoint),
+        ]
+        with Losses():
+            cszoo.main()
+        return losses
+
+    isolated(train_and_export)
+    averaged = isolated(partial(validate, path, {"LoadAverage": {}}))
+    assert averaged == isolated(partial(validate, tmp_path / "exported.mdl"))
+    assert averaged != isolated(partial(validate, path))
+
+
+def test_statistics_are_logged_and_a_stall_is_reported(data_dir):
+    config = config_for(data_dir, "StaticAdamW", block=WATCHING)
+    config["trainer"]["init"].update(
+        loop={"max_steps": 22}, checkpoint={}, logging={"log_steps": 11}
+    )
+
+    def train():
+        logged = {}
+
+        class Overflow(callbacks.Callback):
+            def on_fit_start(self, trainer, *args):
+                trainer.loggers[0].log_metrics = lambda metrics, step: logged.update(metrics)
+
+            def on_after_backward(self, trainer, model, outputs):
+                next(model.parameters()).grad.fill_(torch.inf)
+
+        with (
+            Overflow(),
+            pytest.warns(match="last 20 steps were skipped. The gradients of model.emb"),
+        ):
+            fit(config)
+        return {key: float(x) for key, x in logged.items() if "skipped" in key or "_norm/" in key}
+
+    logged = isolated(train)
+    assert [x for key, x in logged.items() if key.endswith("skipped_steps")] == [22]
+    assert sum(value == torch.inf for value in logged.values()) == 1
+
+
+def test_mup_gives_hybrids_matrices_the_root_of_adams_scale(data_dir):
+    config = config_for(data_dir, "StaticHybrid", "hybrid.yaml")
+    init = config["trainer"]["init"]
+    init["model"].update(mup_base_hidden_size=8, mup_base_filter_size=16)
+    init.update(schedulers=[{"ConstantLR": {"learning_rate": 0.01}}], loop={"max_steps": 2})
+
+    def train():
+        rates = []
+
+        class Rates(callbacks.Callback):
+            def on_before_optimizer_step(self, trainer, model, optimizer):
+                groups = [group for group in optimizer.param_groups if group["params"]]
+                rates.append({(g["algorithm"], round(float(g["lr"]), 6)) for g in groups})
+
+        with Rates():
+            fit(config)
+        return rates
+
+    assert isolated(train) == [{("muon", 0.005), ("sinkhorn", 0.01), ("adamw", 0.01)}] * 2

@@ -19,7 +19,7 @@ from tests.distributed.common import (
     shard,
     whole,
 )
-from tests.rules.examples import EveryPrimitive, RowNormalisedMuon
+from tests.rules.examples import WATCHING, EveryPrimitive, RowNormalisedMuon
 from tests.rules.random_rules import COUNT, RATE, random_rule
 from tests.support import MATRICES_ONLY
 
@@ -44,7 +44,10 @@ def assortment(name, world):
 @on_both
 @pytest.mark.parametrize("name", RULES)
 def test_equals_one_process(world, name):
-    twins = Twins(name, assortment(name, world), max_grad_norm=1.0).train(2)
+    twins = Twins(
+        name, assortment(name, world), max_grad_norm=1.0, **WATCHING if world == 2 else {}
+    )
+    twins.train(2)
     twins.set_gradients(lambda index, grad: None if index == 1 else grad)
     twins.optimizer.step()
     twins.reference.step()

@@ -97,3 +97,13 @@ def test_trains_through_triton(example, name, capsys):
     printed = capsys.readouterr().out
     assert "through triton" in printed and "through plain" not in printed
     assert "graphs compiled: 0\n" in printed
+
+
+def test_the_bad_batch_is_found_and_skipped(example, capsys):
+    taken, skipping = (
+        importlib.import_module("bad_batch").main(["--steps=72", "--bad-step=66"]).values()
+    )
+    assert "largest at step 66, in head.weight" in capsys.readouterr().out
+    assert (taken.skipped, skipping.skipped) == (0, 1)
+    assert skipping.losses[-1] < taken.losses[-1] - 0.05
+    assert Path("runs/bad_batch.png").exists()

@@ -10,6 +10,7 @@ from static_optim.authoring import (
     NON_NEGATIVE,
     Direction,
     Optimizer,
+    Part,
     State,
     cautious,
     decoupled_decay,
@@ -88,3 +89,25 @@ def one_matrix():
     torch.manual_seed(0)
     model = torch.nn.Linear(6, 4, bias=False)
     return Workload(model, torch.randn(8, 6), lambda model, x: model(x).float().square().mean())
+
+
+class Hyperball(Part):
+    """The manual's example."""
+
+    @staticmethod
+    def declare(param, group):
+        return {"radius": State(shape=())}
+
+    @staticmethod
+    def direction(direction, param, grad, state, hp):
+        radius = torch.where(state["step"] == 1, param.norm(), state["radius"])
+        rate = hp["lr"] * radius / direction.tensor.norm().clamp(min=1e-12)
+        return Direction(direction.tensor, rate, {"radius": radius})
+
+    @staticmethod
+    def finish(new, param, grad, state, hp):
+        return new * (state["radius"] / new.norm().clamp(min=1e-12)), {}
+
+
+# All that watches and steadies a run
+WATCHING = dict(statistics=True, skip_spikes=6.0, ema=0.9)

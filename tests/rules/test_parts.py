@@ -1,23 +1,26 @@
 """Wrapping and subclassing algorithms. A change to a rule takes effect, or is refused."""
 
 import functools
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 from static_optim import KFAC, SGD, AdamW, Hadron, Hybrid, Lamb, Muon, Optimizer
-from static_optim.authoring import Direction, cautious, cautious_decay, wrap
+from static_optim.authoring import POSITIVE, Direction, Part, cautious, cautious_decay, wrap
 from static_optim_checks import exported_optimizers
-from tests.rules.examples import with_rule
+from tests.rules.examples import Hyperball, with_rule
 from tests.support import (
     DEVICE,
     MATRICES_ONLY,
     PATHS,
+    compile_counted,
     on_path,
     parameters,
     relative_error,
     set_gradients,
+    through_a_file,
 )
 
 
@@ -181,3 +184,75 @@ def test_a_users_own_setting_called_cautious_stays_their_own():
         assert relative_error(2 * first_move(Own, cautious=value), first_move(SGD)) < 1e-5
     with pytest.raises(ValueError, match="cautious must be True or False"):
         AdamW([dict(params=parameters(), cautious="false")])
+
+
+def norm64(tensor):
+    return tensor.detach().double().norm()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("algorithm", [AdamW, Muon])
+def test_hyperball_follows_its_formula_and_resumes(algorithm, path):
+    params, probes = parameters(), parameters()
+    optimizer, step = on_path(path, wrap(algorithm, Hyperball), params, lr=0.1)
+    inner, expected = algorithm(probes, weight_decay=0), [p.detach().double() for p in params]
+    radii = [norm64(param) for param in params]
+    for seed in range(3):
+        for probe in probes:
+            probe.detach().zero_()  # so that it then holds the direction, negated
+        set_gradients(params, seed), set_gradients(probes, seed)
+        step(), inner.step()
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        for index, (probe, radius) in enumerate(zip(probes, radii, strict=True)):
+            moved = expected[index] + 0.1 * radius * probe.detach() / norm64(probe)
+            expected[index] = radius * moved / moved.norm()
+    tolerance = 1e-5 if algorithm is AdamW else 1e-2  # bfloat16 inside
+    assert max(map(relative_error, params, expected)) < tolerance
+
+
+def test_a_part_goes_around_one_of_hybrids_roles():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4))
+    optimizer = Hybrid(model, 0.1, matrices=wrap(Muon, Hyperball))
+    before = [param.detach().clone() for param in model.parameters()]
+    model(torch.arange(9)).square().sum().backward()
+    optimizer.step()
+    pairs = list(zip(model.parameters(), before, strict=True))
+    assert not any(torch.equal(*pair) for pair in pairs)
+    assert [bool(torch.isclose(a.norm(), b.norm())) for a, b in pairs] == [False, True, False]
+
+
+class Box(Part):
+    ranges, defaults = {"limit": POSITIVE}, {"limit": 1.0, "is_on": True}
+
+    @staticmethod
+    def finish(new, param, grad, state, hp):
+        return new.clamp(-hp["limit"], hp["limit"]) if hp["is_on"] else new, {}
+
+
+def test_a_parts_settings_are_checked_scheduled_and_pickled():
+    first, second = params = parameters()
+    groups = [dict(params=[first]), dict(params=[second], is_on=False)]
+    optimizer = wrap(SGD, Box)(groups, limit=0.5)
+    step, counter = compile_counted(optimizer.step)
+    set_gradients(params, 0)
+    for limit in (0.5, 0.25):
+        optimizer.param_groups[0]["limit"] = limit
+        step()
+        assert first.abs().max() == limit and second.abs().max() > 1
+    assert counter.frame_count == 1
+    assert pickle.loads(pickle.dumps(optimizer)).param_groups[0]["limit"] == 0.25
+    for bad in (dict(limit=-1), dict(is_on="no")):
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            wrap(SGD, Box)(params, **bad)
+
+
+def test_a_part_whose_names_are_taken_is_refused():
+    class Rate(Part):
+        defaults = {"lr": 1.0}
+
+    with pytest.raises(TypeError, match="both have a setting 'lr'"):
+        wrap(SGD, Rate)
+    with pytest.raises(ValueError, match="needs the name 'radius'"):
+        wrap(wrap(SGD, Hyperball), Hyperball)(parameters())
+    with pytest.raises(TypeError, match="wrap a role's algorithm"):
+        wrap(Hybrid, Box)(nn.Linear(2, 2))

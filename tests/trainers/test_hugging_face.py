@@ -120,3 +120,27 @@ def test_a_packed_model_is_saved_and_loaded(tmp_path):
     torch.testing.assert_close(
         type(model).from_pretrained(tmp_path).state_dict(), model.state_dict()
     )
+
+
+def test_the_callback_logs_statistics_beside_the_loss_and_warns_of_a_stall(dataset):
+    from static_optim.callbacks.hugging_face import LogStatistics
+
+    model = tiny_gpt2()
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=6, logging_steps=3, max_grad_norm=0, report_to="none", use_cpu=True
+    )
+    optimizer = Hybrid(model, statistics=True, skip_nonfinite=True)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=dataset, optimizers=(optimizer, None)
+    )
+    trainer.add_callback(LogStatistics(trainer, patience=4))
+    model.transformer.ln_f.bias.register_hook(lambda grad: grad * torch.nan)
+    with pytest.warns(
+        match=r"last 4 steps were skipped. The gradients of transformer.ln_f.bias are"
+    ):
+        trainer.train()
+    history = trainer.state.log_history
+    assert [entry["step"] for entry in history if "loss" in entry] == [3, 6]
+    ours = [entry for entry in history if "skipped_steps" in entry]
+    assert [entry["skipped_steps"] for entry in ours] == [3, 6]
+    assert ours[-1]["grad_norm/transformer.wte.weight"] > 0

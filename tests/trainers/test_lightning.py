@@ -1,4 +1,5 @@
 import importlib
+from csv import DictReader
 
 import pytest
 import torch
@@ -58,3 +59,38 @@ def test_its_wrapper_keeps_nothing_that_belongs_to_the_optimizer(name):
     wrapper.load_state_dict(wrapper.state_dict())
     wrapper.optimizer.step()
     assert set(vars(wrapper)) == before
+
+
+def test_the_callback_logs_statistics_and_warns_only_of_a_stall():
+    import lightning
+
+    from static_optim import AdamW
+    from static_optim.callbacks.lightning import LogStatistics
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return AdamW(self.parameters(), statistics=True, skip_nonfinite=True)
+
+    logger, batches = lightning.pytorch.loggers.CSVLogger("logs"), torch.ones(12, 1)
+    batches[[1, 7, 8, 9, 10, 11]] = torch.inf
+    callbacks = [LogStatistics(patience=3)]
+    trainer = lightning.Trainer(
+        max_epochs=1, logger=logger, log_every_n_steps=6, callbacks=callbacks, **QUIET
+    )
+    with pytest.warns(match="steps were skipped") as caught:
+        trainer.fit(Module(), torch.utils.data.DataLoader(batches))
+    assert [str(each.message) for each in caught if "skipped" in str(each.message)] == [
+        "The last 3 steps were skipped. The gradients of layer.weight are not finite."
+    ]
+    with open(logger.experiment.metrics_file_path) as file:
+        rows = [
+            (x["step"], x["skipped_steps"], x["grad_norm/layer.weight"]) for x in DictReader(file)
+        ]
+    assert rows == [("6", "1", "1.0"), ("12", "6", "inf")]

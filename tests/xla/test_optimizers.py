@@ -2,6 +2,7 @@
 
 import copy
 import io
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,14 +13,17 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch_xla.core import xla_model
 
 import static_optim
+from static_optim.authoring import wrap
 from static_optim_checks import Workload, assert_static
 from static_optim_checks.holdings import tensors_among
 from static_optim_checks.subject import Training
 from static_optim_checks.workload import small_network
 from tests.rules.examples import (
     EVERY_OPTION,
+    WATCHING,
     CautiousHadronForMatrices,
     EveryPrimitive,
+    Hyperball,
     RowNormalisedMuon,
     one_matrix,
 )
@@ -231,3 +235,20 @@ def test_schedule_free_adamw_shows_its_average_and_takes_it_back():
         runs.append(seen)
     torch.testing.assert_close(*runs)
     assert not torch.allclose(*runs[1])
+
+
+@pytest.mark.parametrize("algorithm", [wrap(static_optim.AdamW, Hyperball), static_optim.Hybrid])
+def test_parts_are_static(algorithm):
+    assert_static(algorithm, arguments=WATCHING, backends="xla")
+
+
+def test_statistics_and_the_average_are_those_of_the_cpu():
+    found = []
+    for device in ("cpu", torch_xla.device()):
+        subject = subject_of("Lamb", 3)
+        training = Training(replace(subject, arguments=dict(lr=0.1, **WATCHING)), device)
+        train(training, range(3))
+        with training.optimizer.averaged():
+            averages = [param.detach().cpu().clone() for param in training.model.parameters()]
+        found.append([*averages, *training.optimizer.statistics().values()])
+    torch.testing.assert_close(*found, check_device=False)

@@ -6,12 +6,13 @@ The prefix matters. ModelZoo finds optimizers by class name, so a `Lamb` would r
 from typing import TYPE_CHECKING, Any
 
 from static_optim.algorithms import exported
+from static_optim_backends.cerebras.averages import averaged_weights
 from static_optim_backends.cerebras.deriving import for_cerebras
 
 _CLASSES = {derived.__name__: derived for derived in map(for_cerebras, exported().values())}  # type: ignore[arg-type]
 globals().update(_CLASSES)
 
-__all__ = ["for_cerebras", *_CLASSES]
+__all__ = ["averaged_weights", "for_cerebras", *_CLASSES]
 
 if TYPE_CHECKING:
 

@@ -1,4 +1,4 @@
-"""`static-optim-cszoo`: ModelZoo's `cszoo`, with the Static* optimizers and their callback.
+"""`static-optim-cszoo`: ModelZoo's `cszoo`, with the Static* optimizers and their callbacks.
 
 They are registered on import, because `autorestart` trains in processes that import the console
 script again and never call `main`.
@@ -17,8 +17,9 @@ except ModuleNotFoundError as error:
 
 from cerebras.modelzoo.trainer.callbacks import register_global_callback
 
-from static_optim_backends.cerebras.modelzoo import AttachModel
+from static_optim_backends.cerebras.modelzoo import AttachModel, LogStatistics
 
 register_global_callback(AttachModel())
+register_global_callback(LogStatistics())
 
 __all__ = ["main"]
