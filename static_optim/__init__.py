@@ -30,6 +30,7 @@ from static_optim.algorithms import (
 )
 from static_optim.algorithms.mup import mup_groups
 from static_optim.config import from_config
+from static_optim.pure import Functional, functional
 from static_optim.runtime.optimizer import Optimizer
 from static_optim.runtime.statistics import Statistics
 
@@ -45,6 +46,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Functional",
     "Hadron",
     "Hybrid",
     "Lamb",
@@ -62,6 +64,7 @@ __all__ = [
     "SophiaG",
     "Statistics",
     "from_config",
+    "functional",
     "mup_groups",
     "schedules",
 ]

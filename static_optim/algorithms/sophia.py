@@ -117,7 +117,7 @@ class SophiaG(Optimizer):
     @staticmethod
     def _check_as_role(group: Group) -> None:
         if group["hessian_interval"] is None:
-            raise ValueError("Hybrid has no update_hessian(), so SophiaG needs hessian_interval")
+            raise ValueError("there is no update_hessian() here, so SophiaG needs hessian_interval")
 
 
 def _estimating(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:

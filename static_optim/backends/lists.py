@@ -120,9 +120,12 @@ class ListRunner(Runner):
 
     writer: type[ListWriter] = _ForeachWriter
 
-    def __init__(self, slots: list[Slot], program: Program) -> None:
+    def __init__(self, slots: list[Slot], program: Program, device: Any = None) -> None:
         super().__init__(slots, program)
-        self.device, self.dtype = slots[0].param.device, compute_dtype(slots[0].param.dtype)
+        self.device, self.dtype = (
+            device or slots[0].param.device,
+            compute_dtype(slots[0].param.dtype),
+        )
         self.any_dtensor = any(is_dtensor(slot.param) for slot in slots)
         self.vectorised, self.outputs = self.writer.vectorised, list(program.outputs)
         self.segments = written(self.writer, program, tuple(self.outputs), self.device)  # type: ignore[arg-type]
@@ -138,11 +141,14 @@ class ListRunner(Runner):
         if segment < len(self.segments) - 1:
             return (slots, (grads, control, carried)), results
         for position, name in enumerate(self.outputs):
-            if self.vectorised and name in slots[0].scalars:
-                self.write_scalars(slots, name, results[position], control)
-            else:
-                self._write(self.stored(slots, name), results[position], control)
+            self.store(slots, name, results[position], control)
         return progress, []
+
+    def store(self, slots: list[Slot], name: str, values: Any, control: Control) -> None:
+        if self.vectorised and name in slots[0].scalars:
+            self.write_scalars(slots, name, values, control)
+        else:
+            self._write(self.stored(slots, name), values, control)
 
     def stored(self, slots: list[Slot], name: str) -> list[Tensor]:
         """Dynamo pays for each call, so this makes none for each tensor unless it must."""

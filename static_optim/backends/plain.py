@@ -10,7 +10,7 @@ from static_optim.backends.dtensor.collectives import gather
 from static_optim.backends.dtensor.layout import Layout, layout_of, local
 from static_optim.program.memory import is_ordinary
 from static_optim.program.schedule import Progress, Runner
-from static_optim.program.slots import Control, Gradients, Slot
+from static_optim.program.slots import Control, Gradients, Slot, Task
 from static_optim.program.update import advance, write
 from static_optim.rules.algorithm import Hyperparameters, Rule, Tensors, Update
 from static_optim.rules.primitives import context
@@ -52,17 +52,23 @@ class PlainRunner(Runner):
 
     def advance(self, slot: Slot, tensors: Tensors, grad: Tensor, hp: Any, scale: Any) -> Tensors:
         tensors.update({name: tensors[name].reshape(()) for name in slot.scalars})
+        new = advance_alone(slot.task, tensors, grad, hp, scale)
         if is_dynamo_compiling():
-            new = advance(slot.task, tensors, grad, hp, scale)
             return {name: value.clone() for name, value in new.items()}
-        context.one_at_a_time = True
-        try:
-            new = advance(slot.task, tensors, grad, hp, scale)
-        finally:
-            context.one_at_a_time = False
         # A stored tensor that is handed on under another name must outlive the write to its own.
         held = {_memory(tensor) for tensor in tensors.values()}
         return {name: v.clone() if _memory(v) in held else v for name, v in new.items()}
+
+
+def advance_alone(task: Task, tensors: Tensors, grad: Tensor, hp: Any, scale: Any) -> Tensors:
+    """`advance`, which refuses a `total`, since no other parameter would join it."""
+    if is_dynamo_compiling():
+        return advance(task, tensors, grad, hp, scale)
+    context.one_at_a_time = True
+    try:
+        return advance(task, tensors, grad, hp, scale)
+    finally:
+        context.one_at_a_time = False
 
 
 def _memory(tensor: Tensor) -> int | None:
@@ -73,12 +79,12 @@ class UntracedRunner(PlainRunner):
     """For a rule that cannot be traced. It may write in place, so it works on copies."""
 
     def __init__(self, slots: list[Slot], program: None) -> None:
-        tasks = [slot.task._replace(rule=_on_copies(slot.task.rule)) for slot in slots]
+        tasks = [slot.task._replace(rule=on_copies(slot.task.rule)) for slot in slots]
         slots = [replace(slot, task=task) for slot, task in zip(slots, tasks, strict=True)]
         super().__init__(slots, program)
 
 
-def _on_copies(rule: Rule) -> Rule:
+def on_copies(rule: Rule) -> Rule:
     def guarded(param: Tensor, grad: Tensor, state: Tensors, hp: Hyperparameters) -> Update:
         state.update({name: tensor.clone() for name, tensor in state.items()})
         before = param.clone()  # the rule gets the parameter itself, with its attributes

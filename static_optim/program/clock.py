@@ -38,7 +38,8 @@ def select(
     """`compute(*operands)` if `due`, else `olds`. Only a graph that cannot branch pays for both."""
     if isinstance(due, bool):
         return compute(*operands) if due else olds
-    news = _if_due(due, compute, operands, olds) if is_dynamo_compiling() else compute(*operands)
+    can_branch = is_dynamo_compiling() and olds[0].device.type in ("cpu", "cuda")
+    news = _if_due(due, compute, operands, olds) if can_branch else compute(*operands)
     return [torch.where(due.to(old.device), news[index], old) for index, old in enumerate(olds)]
 
 

@@ -24,6 +24,7 @@ USUAL_STEPS = 5
 USUAL_ROUNDS = (NEWTON_SCHULZ,) * USUAL_STEPS
 # Of a matrix that is iterated in float16. At 1, most of an embedding's entries would be subnormal.
 FLOAT16_NORM = 64.0
+_ITERATE_WIDE = ("cpu", "mps", "xpu", "lazy")  # Cerebras's backend narrows it by itself
 
 
 def orthogonalize(
@@ -70,7 +71,7 @@ def newton_schulz(
 ) -> Tensor:
     """`sizes` are the heights of a matrix's blocks, and then its width."""
     # The iteration tolerates bfloat16, which pays on tensor cores and is slow on most CPUs.
-    is_narrow = tensor.device.type in ("cuda", "xla") and tensor.dtype == torch.float32
+    is_narrow = tensor.device.type not in _ITERATE_WIDE and tensor.dtype == torch.float32
     return iterated(torch.bfloat16 if is_narrow else tensor.dtype, tensor, rounds, eps, sizes)
 
 

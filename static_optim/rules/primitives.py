@@ -14,6 +14,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Values = TypeVar("Values", Tensor, Sequence[Tensor])
 
 
+# The devices whose float32 products are precise, or are made so by our backend for them
+_KEEP_FLOAT32 = ("cpu", "cuda", "mps", "xpu", "xla", "jax", "lazy")
+
+
 class _Context(threading.local):
     tracer: Any = None
     lowerings: Mapping[Any, Any] = {}
@@ -53,7 +57,22 @@ def matmul(left: Tensor, right: Tensor, approximate: bool = False) -> Tensor:
 
     With `approximate`, a GPU may round the operands of a large product to 11 bits, as TF32 does.
     """
+    if left.dtype == torch.float32 and left.device.type not in _KEEP_FLOAT32:
+        return _in_bfloat16_parts(left, right)
     return torch.ops.aten.matmul(left, right)  # Cerebras casts any other spelling to 16 bits
+
+
+def _in_bfloat16_parts(left: Tensor, right: Tensor) -> Tensor:
+    """A product of 16 significant bits, even if the device rounds each operand to bfloat16's 8."""
+    left_head, right_head = _head(left), _head(right)
+    rest = (left - left_head) @ right_head + left_head @ (right - right_head)
+    return left_head @ right_head + rest
+
+
+def _head(value: Tensor) -> Tensor:
+    """Its leading 8 bits, by Veltkamp's arithmetic. A compiler would delete a pair of casts."""
+    shifted = value.clamp(-(2.0**100), 2.0**100) * (2.0**16 + 1)
+    return shifted - (shifted - value)
 
 
 def total(value: Tensor) -> Tensor:
@@ -104,7 +123,8 @@ def signs(tensor: Tensor) -> Tensor:
 @primitive
 def positions(like: Tensor) -> Tensor:
     """Each element's index in the whole tensor, in row-major order."""
-    is_narrow = like.device.type == "xla" and like.numel() < 2**31  # a TPU has no 64-bit integers
+    may_be_tpu = like.device.type not in ("cpu", "cuda", "lazy")  # which has no 64-bit integers
+    is_narrow = may_be_tpu and like.numel() < 2**31
     index = torch.zeros_like(like, dtype=torch.int32 if is_narrow else torch.int64)
     for dim, size in enumerate(like.shape):
         along = torch.arange(size, dtype=index.dtype, device=like.device)

@@ -110,11 +110,25 @@ class Modes(Extension):
         return [slot for slot in plan.slots if slot.param in params]
 
 
+def average_of(
+    algorithm: Any, weight: Tensor, state: Tensors, hp: Any, kept: tuple[str, str] | None
+) -> Tensor:
+    """What `averaged()` puts in a weight's place. `kept` names an average and its count, if any."""
+    if issubclass(algorithm, AveragingOptimizer):
+        stored = {PARAM: weight, **{name: state[name] for name in RESIDUALS & state.keys()}}
+        weight = _moved_by(algorithm, stored, state, hp, back=False)[PARAM]
+    return weight if kept is None else swapping.kept_average(weight, state, kept)
+
+
 def _moved(optimizer: AveragingOptimizer, slot: Slot, stored: Tensors, back: bool) -> Tensors:
-    """The stored weight, moved to the average or `back` from it."""
     state = {name: part_of(slot, name) for name in slot.state}
     hp = slot.settings.read(optimizer.global_step.to(slot.param.device).reshape(()))
-    target, share = optimizer.average(state, hp)
+    return _moved_by(optimizer, stored, state, hp, back)
+
+
+def _moved_by(algorithm: Any, stored: Tensors, state: Tensors, hp: Any, back: bool) -> Tensors:
+    """The stored weight, moved to the average or `back` from it."""
+    target, share = algorithm.average(state, hp)
     step, weight = state[STEP].reshape(()), widen(stored, ())[PARAM]
     share = torch.where(step > 0, share / (share - 1) if back else share, 0.0)
     moved = weight + share.to(weight.dtype) * (target - weight)

@@ -44,23 +44,24 @@ def decide(plan: Plan, gradients: Gradients, counters: Counters, scaling: LossSc
     norm, multiplier = squares.sqrt().to(device), unscale
     counters.grad_norm.copy_(norm.reshape(1))
     if plan.clip is not None:
-        factor = _clipping_factor(norm, plan.clip, counters.global_step)
+        factor = clipping_factor(norm, _limit(norm, plan.clip, counters.global_step))
         multiplier = factor if unscale is None else unscale * factor
     if plan.skips_nonfinite:
         skip = ~norm.isfinite() if skip is None else skip | ~norm.isfinite()
         if plan.spike_deviations is not None:
             recent: Any = counters.recent_norms
             skip = skip | spikes.is_spike(norm, recent, plan.spike_deviations)
-            spikes.remember(norm, recent)
+            recent.copy_(spikes.remembered(norm, recent))
     return Control(clock, multiplier, skip, unscale)
 
 
-def _clipping_factor(norm: Tensor, clip: DeviceSettings, steps_taken: Tensor) -> Tensor:
-    limit: Any
+def _limit(norm: Tensor, clip: DeviceSettings, steps_taken: Tensor) -> Tensor | float:
     if is_recorded(norm) or clip.tensors or clip.has_curves:
-        limit = clip.read(steps_taken.reshape(()))[CLIP].to(norm.dtype)
-    else:
-        limit = clip.numbers[0]  # which spares an eager step three launches
+        return clip.read(steps_taken.reshape(()))[CLIP].to(norm.dtype)
+    return clip.numbers[0]  # which spares an eager step three launches
+
+
+def clipping_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     factor = (limit / (norm + 1e-6)).clamp(max=1.0)
     # Without a limit, a norm that is not finite must leave the other gradients alone.
     if isinstance(limit, Tensor):

@@ -18,7 +18,7 @@ def is_spike(norm: Tensor, recent: Tensor, deviations: float) -> Tensor:
     return (count >= FEWEST) & (norm.to(recent.dtype) - mean > deviations * deviation)
 
 
-def remember(norm: Tensor, recent: Tensor) -> None:
-    """Put a finite norm in place of the oldest. With spikes too, a lasting rise becomes normal."""
+def remembered(norm: Tensor, recent: Tensor) -> Tensor:
+    """With a finite norm in place of the oldest. With spikes too, a lasting rise becomes normal."""
     newest = norm.to(recent.dtype).reshape(1)
-    recent.copy_(torch.where(newest.isfinite(), torch.cat([recent[1:], newest]), recent))
+    return torch.where(newest.isfinite(), torch.cat([recent[1:], newest]), recent)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from static_optim.backends.dtensor.layout import is_dtensor, local
+from static_optim.rules.algorithm import Tensors
 from static_optim.runtime.engine import Engine
 
 Averages = dict[Tensor, tuple[str, str]]  # by parameter, the names of an average and of its count
@@ -21,6 +22,11 @@ def averages_in(engine: Engine) -> Averages:
         for name, spec in member.specs.items()
         if spec.averaged_over is not None
     }
+
+
+def kept_average(weight: Tensor, state: Tensors, kept: tuple[str, str]) -> Tensor:
+    name, count = kept
+    return torch.where(state[count].reshape(()) > 0, local(state[name]).to(weight.dtype), weight)
 
 
 def require_reachable_weights(engine: Engine) -> None:
@@ -54,9 +60,8 @@ def swapped_in(engine: Engine, averages: Averages) -> Iterator[None]:
     engine.swaps += 1
     try:
         with torch.no_grad():
-            for param, (name, count) in averages.items():
-                held, weight = engine.store.state[param], local(param)
-                weight.copy_(torch.where(held[count].reshape(()) > 0, local(held[name]), weight))
+            for param, kept in averages.items():
+                local(param).copy_(kept_average(local(param), engine.store.state[param], kept))
             renew_gathered_copies(engine, averages)
         yield
     finally:

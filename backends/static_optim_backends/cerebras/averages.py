@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from static_optim import Optimizer
 from static_optim.authoring import AveragingOptimizer
-from static_optim.program.update import widen
-from static_optim.rules.state import PARAM, RESIDUALS, STEP
-from static_optim.runtime import swapping
+from static_optim.runtime import averaging, swapping
 
 PLACES = "static_optim_averages"  # the checkpoint's key for what `places` gives
 
@@ -41,22 +38,17 @@ def averaged_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
         index, *names = place.split()
         weight = weights[name].to("cpu")
         state = {key: value.to("cpu") for key, value in saved["state"][int(index)].items()}
-        if state[names[1] if names else STEP] > 0:
-            average = state[names[0]] if names else _computed(weight, state, groups[int(index)])
-            weights[name] = average.to(weight.dtype)
+        group, kept = groups[int(index)], (names[0], names[1]) if names else None
+        algorithm = Optimizer if kept or not group["train_mode"] else _named(group["saved_by"])
+        weights[name] = averaging.average_of(algorithm, weight, state, group, kept)
     return weights
 
 
-def _computed(weight: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> Tensor:
-    """The average of an algorithm that keeps none, as `eval()` works it out."""
-    known = {each.checkpoint_name(): each for each in _subclasses(AveragingOptimizer)}
-    if (algorithm := known.get(group["saved_by"])) is None:
-        raise ValueError(f"import {group['saved_by']}, which knows how to take this average")
-    if not group.get("train_mode", True):
-        return weight
-    exact = widen({PARAM: weight, **{key: state[key] for key in RESIDUALS & state.keys()}}, ())
-    target, share = algorithm.average(state, group)
-    return exact[PARAM] + torch.as_tensor(share) * (target - exact[PARAM])
+def _named(name: str) -> type[AveragingOptimizer]:
+    for algorithm in _subclasses(AveragingOptimizer):
+        if algorithm.checkpoint_name() == name:
+            return algorithm
+    raise ValueError(f"import {name}, which knows how to take this average")
 
 
 def _subclasses(base: type[AveragingOptimizer]) -> Iterator[type[AveragingOptimizer]]:
