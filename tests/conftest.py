@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
 # Their pins conflict with the others', so scripts/test gives each an environment.
 collect_ignore = [
     folder
-    for folder, package in (("xla", "torch_xla"), ("cerebras", "cerebras"))
+    for folder, package in (("xla", "torch_xla"), ("torchax", "torchax"), ("cerebras", "cerebras"))
     if importlib.util.find_spec(package) is None
 ]
 

@@ -17,7 +17,7 @@ from tests import speed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PLATFORMS = {"xla.md": "torch_xla", "cerebras.md": "cerebras"}
+PLATFORMS = {"xla.md": "torch_xla", "tpu.md": "torchax", "cerebras.md": "cerebras"}
 
 
 def code_of(page):
@@ -40,6 +40,7 @@ def run_script(path):
 @pytest.mark.parametrize("page", runnable_here(), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PJRT_DEVICE", "CPU")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     (script := tmp_path / "page.py").write_text(code_of(page))
     context = multiprocessing.get_context("spawn") if page.name in PLATFORMS else speed.forks()
     (process := context.Process(target=run_script, args=[script])).start()

@@ -16,6 +16,7 @@ BACKENDS = {
     "compile": (".dynamo", "probe", "torch"),
     "inductor": (".dynamo", "probe_inductor", "torch"),
     "xla": (".xla", "probe", "torch_xla"),
+    "torchax": (".torchax", "probe", "torchax"),
     "cerebras": (".cerebras", "probe", "cerebras.pytorch"),
 }
 

@@ -12,6 +12,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import static_optim
+
 from .backends import BACKENDS, installed_backends
 from .catalogue import exported_optimizers
 from .models import MODELS, built_in
@@ -62,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return 0 if all is static, 1 on a finding, and 2 if the check could not be made."""
     os.environ.setdefault("PJRT_DEVICE", "CPU")  # Or torch_xla would look for a TPU.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
     if not faulthandler.is_enabled():  # XLA aborts the process on some operations. Show the line.
         faulthandler.enable(file=2, all_threads=False)
     try:
@@ -83,7 +86,6 @@ def _check_each(args: argparse.Namespace) -> list[Report]:
     if not factories:
         raise ValueError("Name an optimizer, such as torch.optim:SGD, or pass --all.")
     options = {
-        "backends": args.backend or (installed_backends() if args.all else "compile"),
         "arguments": dict(args.arg),
         "workload": _load_workload(args.model) if args.model else None,
         "own_step": imported(args.own_step) if args.own_step else None,
@@ -92,7 +94,19 @@ def _check_each(args: argparse.Namespace) -> list[Report]:
         "tolerance": args.tolerance,
         "save_graphs": args.save_graphs,
     }
-    return [check(factory, **options) for factory in factories]
+    return [check(factory, backends=_backends(args, factory), **options) for factory in factories]
+
+
+def _backends(args: argparse.Namespace, factory: Any) -> list[str]:
+    if args.backend or not args.all:
+        return args.backend or ["compile"]
+    try:
+        static_optim.functional(
+            getattr(factory, "func", factory), **getattr(factory, "keywords", {})
+        )
+    except (TypeError, ValueError):
+        return [backend for backend in installed_backends() if backend != "torchax"]
+    return installed_backends()
 
 
 def keyword(text: str) -> tuple[str, Any]:

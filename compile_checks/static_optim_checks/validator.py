@@ -47,8 +47,8 @@ def check(
     Args:
         factory: An optimizer class, or a function from parameters to an optimizer. If its first
             argument is named `model` or annotated as a `Module`, it is given the model instead.
-        backends: Any of "compile", "inductor", "xla" and "cerebras". The first two empty Dynamo's
-            caches, as `torch.compiler.reset()` does.
+        backends: Any of "compile", "inductor", "xla", "torchax" and "cerebras". The first two
+            empty Dynamo's caches, as `torch.compiler.reset()` does.
         arguments: Keyword arguments for the factory. Tensors are copied to the backend's device.
         workload: Your own model, batch and loss, in place of a small network. They are copied.
         own_step: A function of the model and the optimizer, which builds any scaler and scheduler

@@ -46,7 +46,9 @@ def stack(tensors: list[Tensor]) -> Tensor:
 
 
 def zero(tensors: list[Tensor]) -> None:
-    if is_dynamo_compiling() and len(tensors) > _FEW and torch_private.can_write_lists("zero_"):
+    # Another device's compiler may not take our operators.
+    is_worth_it = len(tensors) > _FEW and tensors[0].device.type in ("cpu", "cuda")
+    if is_dynamo_compiling() and is_worth_it and torch_private.can_write_lists("zero_"):
         for first in range(0, len(tensors), _SCATTERED):
             torch.ops.static_optim.zero_(tensors[first : first + _SCATTERED])
     else:

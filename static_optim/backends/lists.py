@@ -95,6 +95,9 @@ class ListWriter(Writer):
 
 
 class _ForeachWriter(ListWriter):
+    def scaled(self, grad: fx.Node, multiplier: fx.Node) -> fx.Node:
+        return self.call(_scaled_at_once, grad, multiplier)
+
     def elements(self, node: Node) -> fx.Node:
         if (foreach := self._foreach_form(node)) is None:
             return super().elements(node)
@@ -241,11 +244,17 @@ def _when(function: Any, due: Tensor, count: int, given: list[Any], olds: list[A
 
 
 def _scaled(grads: list[Tensor], multiplier: Any) -> Sequence[Tensor]:
+    """The multiplier is a vector or a list, of equal numbers."""
     if multiplier is None:
         return grads
-    if isinstance(multiplier, Tensor):
-        return torch._foreach_mul(grads, [multiplier.reshape(())] * len(grads))
-    return [grad * multiplier[0] for grad in grads]
+    number = multiplier[0]
+    return [grad * number for grad in grads]
+
+
+def _scaled_at_once(grads: list[Tensor], multiplier: Tensor | None) -> Sequence[Tensor]:
+    if multiplier is None:
+        return grads
+    return torch._foreach_mul(grads, [multiplier.reshape(())] * len(grads))
 
 
 def _spread(vectors: list[Tensor], count: int, dtype: torch.dtype, shape: Any) -> list[Any]:

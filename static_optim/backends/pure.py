@@ -7,6 +7,7 @@ from torch import Tensor
 
 from static_optim.backends.lists import ListRunner, ListWriter
 from static_optim.backends.plain import active, advance_alone, on_copies
+from static_optim.program.memory import is_ordinary
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.settings import DeviceSettings, arrange
 from static_optim.program.slots import Control, Gradients, Slot
@@ -28,23 +29,32 @@ class Numbers:
 
 
 class Held:
-    """In place of a slot: its tensors in one step, and what has come of them."""
+    """In place of a slot: its tensors in one step, and what has come of them.
+
+    They are all in a dict, because Dynamo loses an attribute that is set after a `torch.cond`.
+    """
 
     def __init__(self, slot: Slot, param: Tensor, state: Tensors, settings: Numbers) -> None:
-        self.param, self.state, self.settings = param, dict(state), settings
+        self.tensors, self.settings = {**state, PARAM: param}, settings
         self.scalars, self.layer = slot.scalars, slot.layer
 
+    @property
+    def param(self) -> Tensor:
+        return self.tensors[PARAM]
+
+    @property
+    def state(self) -> Tensors:
+        return {name: tensor for name, tensor in self.tensors.items() if name != PARAM}
+
     def put(self, name: str, value: Tensor, skip: Tensor | None) -> None:
-        old = self.param if name == PARAM else self.state[name]
-        value = (
-            value.reshape(old.shape) if value.numel() == old.numel() else value.expand(old.shape)
-        )
+        old = self.tensors[name]
+        if value.shape != old.shape:
+            value = value.reshape(old.shape) if old.numel() == 1 else value.expand(old.shape)
         value = value if value.dtype == old.dtype else value.to(old.dtype)
         value = value if skip is None else torch.where(skip, old, value)
-        if name == PARAM:
-            self.param = value
-        else:
-            self.state[name] = value
+        if is_ordinary(old) and old.is_contiguous():  # other strides would compile again
+            value = value.reshape(()).clone()[None] if name in self.scalars else value.contiguous()
+        self.tensors[name] = value
 
 
 def _active(gradients: Gradients, control: Control) -> Progress | None:
@@ -60,6 +70,9 @@ class PureRunner(ListRunner):
 
     def begin(self, gradients: Gradients, control: Control) -> Progress | None:
         return _active(gradients, control)
+
+    def stored(self, slots: list[Any], name: str) -> list[Tensor]:
+        return [held.tensors[name] for held in slots]
 
     def store(self, slots: list[Any], name: str, values: Any, control: Control) -> None:
         if name in slots[0].scalars:

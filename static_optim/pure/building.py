@@ -37,8 +37,6 @@ class Recipe:
             raise ValueError(_NEEDS_HOOKS.format(algorithm.__name__))
         if algorithm.step is not Optimizer.step:
             raise ValueError(f"{algorithm.__name__} overrides step(), which functional cannot run")
-        if self.model is not None and not issubclass(algorithm, ModelOptimizer):
-            raise TypeError(f"{algorithm.__name__} has no use for a model")
         if self.arguments.get("backend") == "triton":
             raise ValueError('backend="triton" writes in place: compile the function instead')
         for name in (name for name in ("packed", "specialize") if self.arguments.get(name)):
@@ -53,12 +51,15 @@ class Recipe:
         """The optimizer for tensors like these, and their names. It shares their memory."""
         leaves: Tensors = {name: nn.Parameter(x.detach()) for name, x in params.items()}
         twin = None if self.model is None else _twin(self.model, leaves)
+        routes = twin is not None and issubclass(self.algorithm, ModelOptimizer)
+        names = {leaf: name for name, leaf in leaves.items()}
+        named = leaves if twin is None else {names.get(p, n): p for n, p in twin.named_parameters()}
         with torch.device("cpu"):
-            if twin is not None and not self.groups:
+            if routes and not self.groups:
                 optimizer = self.algorithm(twin, **self.arguments)  # type: ignore[arg-type]
             else:
-                optimizer = self.algorithm(self._grouped(leaves), **self.arguments)
-                if twin is not None:
+                optimizer = self.algorithm(self._grouped(named), **self.arguments)
+                if routes:
                     optimizer.attach(twin)  # type: ignore[attr-defined]
         mixture = optimizer._engine.mixture
         try:
@@ -72,9 +73,9 @@ class Recipe:
             if issubclass(algorithm, LayerOptimizer):
                 raise ValueError(_NEEDS_HOOKS.format(algorithm.__name__))
             algorithm._check_as_role(group)
-        return optimizer, {leaf: name for name, leaf in leaves.items()}
+        return optimizer, names
 
-    def _grouped(self, params: Tensors) -> list[dict[str, Any]]:
+    def _grouped(self, params: Mapping[str, Tensor]) -> list[dict[str, Any]]:
         """The first glob that matches wins. What none matches is in a last group."""
         left, groups = dict(params), []
         for group in self.groups:

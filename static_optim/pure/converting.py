@@ -23,8 +23,9 @@ def to_state_dict(layout: Layout, state: Tree) -> dict[str, Any]:
         saved |= {name: state[name] for name in counters.SAVED}
         if RECENT_NORMS in state:
             saved[SPIKES] = {RECENT_NORMS: state[RECENT_NORMS]}
-        if CLIP in state and not torch.equal(state[CLIP], layout.numbers_of(optimizer)[CLIP]):
-            saved[CLIP] = float(state[CLIP])
+        built = optimizer.options.max_grad_norm
+        if CLIP in state and (limit := _as_floats(state[CLIP], built)) is not built:
+            saved[CLIP] = limit
     params = [param for group in optimizer.param_groups for param in group["params"]]
     keys = dict(zip(params, (key for saved in groups for key in saved["params"]), strict=True))
     pairs = zip(layout.params, layout.names, strict=True)
@@ -45,7 +46,8 @@ def from_state_dict(
     recipe: Recipe, layout: Layout, state_dict: Mapping[str, Any], params: Tensors
 ) -> Tree:
     """The class loads it, and so checks it, translates it and converts its storage."""
-    host = layout.device if layout.device.type in ("cpu", "cuda") else torch.device("cpu")
+    device = next(iter(params.values())).device
+    host = device if device.type in ("cpu", "cuda") else torch.device("cpu")
     optimizer, names = recipe.build({name: params[name].to(host) for name in layout.form})
     built = _flags(optimizer, host)
     optimizer.load_state_dict(dict(state_dict))
@@ -57,14 +59,14 @@ def from_state_dict(
                 f"group {index} of the checkpoint differs in {different}, which a pure function "
                 "cannot change: give functional() the arguments of the run that saved it"
             )
-    state = layout.initial(params) | layout.numbers_of(optimizer)
+    state = layout.initial(params) | layout.numbers_of(optimizer, device)
     for key, counter in optimizer._engine.counters.saved().items():
-        state[key] = counter.to(layout.device)
+        state[key] = counter.to(device)
     for param, name in names.items():
         own, loaded = state["params"][name], optimizer.state[param]
         for key in own:
             if not (key in NORMS and layout.has_statistics and loaded[key].isnan().all()):
-                own[key] = loaded[key].to(own[key].dtype).to(layout.device)
+                own[key] = loaded[key].to(own[key].dtype).to(device)
     return state
 
 

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from static_optim.options import CLIP, checked_clip
 from static_optim.pure import converting, stepping
 from static_optim.pure.building import Recipe
-from static_optim.pure.layout import Layout, Tree, form_of
+from static_optim.pure.layout import Layout, Tree, cells_of, form_of
 from static_optim.rules.algorithm import Tensors
 from static_optim.rules.keyword_parts import NORMS
 from static_optim.rules.ranges import checked
@@ -31,7 +31,8 @@ def functional(
     Args:
         groups: As for the class, but with a glob of names, or a list of them, as each one's
             `"params"`. The first match wins, and what none matches is in a last group.
-        model: For Hybrid, which routes by it. Its weights are not read.
+        model: Hybrid routes by it. It also gives any class's groups the order of its parameters,
+            which is otherwise that of the dict. Its weights are not read.
         arguments: The class's own.
     """
     return Functional(Recipe(algorithm, arguments, groups, model))
@@ -74,7 +75,7 @@ class Functional:
         chosen = range(len(groups)) if group is None else [range(len(groups))[group]]
         for name, value in settings.items():
             if name == CLIP and CLIP in state and layout.clip is not None:
-                new |= layout.cells(layout.clip, {CLIP: checked_clip(value)})
+                new |= cells_of(layout.clip, {CLIP: checked_clip(value)}, layout.device)
                 continue
             if not (indices := [i for i in chosen if name in groups[i] and layout.varies(i, name)]):
                 raise ValueError(f"the state has no number {name!r}: it is a flag, a curve or None")
@@ -82,7 +83,7 @@ class Functional:
                 own, live = layout.settings[index], layout.optimizer.param_groups[index]
                 number = checked(name, value, own.ranges[name])
                 number = live.share_of(name, number) if group is None else number
-                groups[index] = groups[index] | layout.cells(own, {name: number})
+                groups[index] = groups[index] | cells_of(own, {name: number}, layout.device)
         return new
 
     def averaged(self, state: Tree, params: Tensors) -> Tensors:

@@ -106,44 +106,47 @@ class Layout:
         return isinstance(allowed, tuple) or allowed.low < allowed.high
 
     def initial(self, params: Tensors) -> Tree:
+        device = next(iter(params.values())).device
         state: Tree = {
             "params": {
                 name: {key: _filled(spec, params[name]) for key, spec in self.specs[index].items()}
                 for index, name in enumerate(self.names)
             },
-            "global_step": self.tensor([0], torch.int32),
-            "skipped_steps": self.tensor([0], torch.int32),
-            **self.numbers_of(self.optimizer),
+            "global_step": _tensor([0], torch.int32, device),
+            "skipped_steps": _tensor([0], torch.int32, device),
+            **self.numbers_of(self.optimizer, device),
         }
         for name, own in state["params"].items() if self.has_statistics else ():
             own[WEIGHT_NORM] = norm(params[name].detach().to(own[WEIGHT_NORM].dtype)).reshape(1)
         if self.measures_norm:
-            state["grad_norm"] = self.tensor([math.nan], torch.float32)
+            state["grad_norm"] = _tensor([math.nan], torch.float32, device)
         if self.spike_deviations is not None:
-            state[RECENT_NORMS] = self.tensor([spikes.EMPTY] * spikes.WINDOW, torch.float32)
+            state[RECENT_NORMS] = _tensor([spikes.EMPTY] * spikes.WINDOW, torch.float32, device)
         return state
 
-    def numbers_of(self, optimizer: Optimizer) -> Tree:
+    def numbers_of(self, optimizer: Optimizer, device: torch.device) -> Tree:
         """The part of the state that holds the optimizer's settings, as 0-d tensors."""
         pairs = zip(self.settings, optimizer.param_groups, strict=True)
-        tree: Tree = {"groups": [self.cells(settings, group) for settings, group in pairs]}
+        tree: Tree = {"groups": [cells_of(settings, group, device) for settings, group in pairs]}
         clip = {CLIP: optimizer.options.max_grad_norm}
-        return tree if self.clip is None else tree | self.cells(self.clip, clip)
+        return tree if self.clip is None else tree | cells_of(self.clip, clip, device)
 
-    def cells(self, settings: DeviceSettings, values: Mapping[str, Any]) -> Tree:
-        """Those of the values that are numbers. A curve stays in the program."""
 
-        def cell(position: Any, value: Any) -> Any:
-            if isinstance(position, tuple):
-                return tuple(map(cell, position, value))
-            return self.tensor(float(value), settings.dtype) if isinstance(position, int) else None
+def cells_of(settings: DeviceSettings, values: Mapping[str, Any], device: torch.device) -> Tree:
+    """Those of the values that are numbers. A curve stays in the program."""
 
-        names = [name for name in settings.positions if name in values]
-        cells = {name: cell(settings.positions[name], values[name]) for name in names}
-        return {name: each for name, each in cells.items() if each is not None}
+    def cell(position: Any, value: Any) -> Any:
+        if isinstance(position, tuple):
+            return tuple(map(cell, position, value))
+        return _tensor(float(value), settings.dtype, device) if isinstance(position, int) else None
 
-    def tensor(self, value: Any, dtype: torch.dtype) -> Tensor:
-        return torch.tensor(value, dtype=dtype, device="cpu").to(self.device)
+    names = [name for name in settings.positions if name in values]
+    cells = {name: cell(settings.positions[name], values[name]) for name in names}
+    return {name: each for name, each in cells.items() if each is not None}
+
+
+def _tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu").to(device)
 
 
 def settings_of(optimizer: Optimizer, device: torch.device) -> list[DeviceSettings]:
@@ -153,7 +156,7 @@ def settings_of(optimizer: Optimizer, device: torch.device) -> list[DeviceSettin
 
 
 def numbers_from(settings: DeviceSettings, given: Mapping[str, Any], like: Tensor) -> Numbers:
-    """The inverse of `Layout.cells`."""
+    """The inverse of `cells_of`."""
     cells = [like.new_zeros((), dtype=settings.dtype)] * len(settings.numbers)
     for name, position in settings.positions.items():
         is_many = isinstance(position, tuple)
@@ -171,7 +174,11 @@ def _filled(spec: Any, param: Tensor) -> Tensor:
     if spec.shape is None and not isinstance(value, Tensor):
         return torch.full_like(param.detach(), value, dtype=spec.dtype)
     on_host = torch.as_tensor(value, dtype=spec.dtype, device="cpu")
-    return on_host.expand(spec.stored_shape(param)).clone().to(param.device)
+    return (
+        on_host.expand(spec.stored_shape(param))
+        .clone(memory_format=torch.contiguous_format)
+        .to(param.device)
+    )
 
 
 def _check(params: Any) -> None:

@@ -41,14 +41,15 @@ def step(
 
 
 def held_in(layout: Layout, state: Tree, params: Tensors) -> list[Held]:
-    like, holdings = state["global_step"], []
-    numbers = [numbers_from(x, state["groups"][i], like) for i, x in enumerate(layout.settings)]
     for index, name in enumerate(layout.names):
-        own, slot = state["params"].get(name, {}), layout.slots[index]
-        if forms_in(own) != layout.state_forms[index]:
+        if forms_in(state["params"].get(name, {})) != layout.state_forms[index]:
             raise ValueError(f"the state of {name!r} is not what init() makes for it")
-        holdings.append(Held(slot, params[name], own, numbers[layout.group_of[index]]))
-    return holdings
+    like = state["global_step"]
+    numbers = [numbers_from(x, state["groups"][i], like) for i, x in enumerate(layout.settings)]
+    return [
+        Held(layout.slots[i], params[name], state["params"][name], numbers[layout.group_of[i]])
+        for i, name in enumerate(layout.names)
+    ]
 
 
 def _decide(layout: Layout, pairs: list[Any], control: Control, state: Tree) -> Control:

@@ -58,21 +58,25 @@ def matmul(left: Tensor, right: Tensor, approximate: bool = False) -> Tensor:
     With `approximate`, a GPU may round the operands of a large product to 11 bits, as TF32 does.
     """
     if left.dtype == torch.float32 and left.device.type not in _KEEP_FLOAT32:
-        return _in_bfloat16_parts(left, right)
+        return _product_of_parts(left, right, 2 if approximate else 3)
     return torch.ops.aten.matmul(left, right)  # Cerebras casts any other spelling to 16 bits
 
 
-def _in_bfloat16_parts(left: Tensor, right: Tensor) -> Tensor:
-    """A product of 16 significant bits, even if the device rounds each operand to bfloat16's 8."""
-    left_head, right_head = _head(left), _head(right)
-    rest = (left - left_head) @ right_head + left_head @ (right - right_head)
-    return left_head @ right_head + rest
+def _product_of_parts(left: Tensor, right: Tensor, count: int) -> Tensor:
+    """Right to 8 bits for each part, even if the device rounds every operand to bfloat16."""
+    lefts, rights = _bfloat16_parts(left, count), _bfloat16_parts(right, count)
+    terms = [lefts[i] @ rights[j] for i in range(count) for j in range(count - i)]
+    return sum(terms[2:], terms[1]) + terms[0]
 
 
-def _head(value: Tensor) -> Tensor:
-    """Its leading 8 bits, by Veltkamp's arithmetic. A compiler would delete a pair of casts."""
-    shifted = value.clamp(-(2.0**100), 2.0**100) * (2.0**16 + 1)
-    return shifted - (shifted - value)
+def _bfloat16_parts(value: Tensor, count: int) -> list[Tensor]:
+    """By Veltkamp's arithmetic, since a compiler would delete a cast down and up again."""
+    parts = []
+    for _ in range(count - 1):
+        shifted = value.clamp(-(2.0**100), 2.0**100) * (2.0**16 + 1)
+        parts.append(shifted - (shifted - value))
+        value = value - parts[-1]
+    return [*parts, value]
 
 
 def total(value: Tensor) -> Tensor:

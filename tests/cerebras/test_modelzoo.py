@@ -1,6 +1,7 @@
 """The real ModelZoo Trainer, through `static-optim-cszoo`. Skipped unless ModelZoo is installed."""
 
 import importlib.util
+import math
 import runpy
 import sys
 import types
@@ -294,7 +295,7 @@ def test_statistics_are_logged_and_a_stall_is_reported(data_dir):
 
     logged = isolated(train)
     assert [x for key, x in logged.items() if key.endswith("skipped_steps")] == [22]
-    assert sum(value == torch.inf for value in logged.values()) == 1
+    assert any(math.isnan(value) for key, value in logged.items() if "grad_norm/" in key)
 
 
 def test_mup_gives_hybrids_matrices_the_root_of_adams_scale(data_dir):

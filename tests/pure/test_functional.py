@@ -118,6 +118,7 @@ def test_hybrid_routes_groups_and_frozen_models_and_keeps_its_ratios():
     state = function.with_settings(function.init(params), lr=0.02, weight_decay=0.5)
     saved = [g for g in function.to_state_dict(state)["param_groups"] if g["params"]]
     found = {n: (g["algorithm"], g["lr"]) for g in saved for n in g["param_names"] if "weight" in n}
+    assert found.pop("0.weight") and "0.weight" not in state["params"]
     assert found == {
         "1.weight": ("muon", 0.02),
         "2.weight": ("muon", 0.02),
@@ -230,3 +231,16 @@ BAD = {
 def test_bad_input_is_refused(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD[message]()
+
+
+@pytest.mark.parametrize("by", ["names", "model"])
+def test_state_reaches_its_own_parameter_whatever_the_order_of_the_dict(by):
+    model = network()
+    function = functional(AdamW, model=model if by == "model" else None)
+    params = dict(reversed(weights(model).items()))  # as JAX sorts them
+    params, state = function.update(gradients(params, 0), function.init(params), params)
+    model.load_state_dict(params)
+    optimizer = AdamW(model.named_parameters() if by == "names" else model.parameters())
+    optimizer.load_state_dict(function.to_state_dict(state))
+    assert_same(model, optimizer, params, state)
+    assert_same(model, optimizer, params, function.from_state_dict(optimizer.state_dict(), params))

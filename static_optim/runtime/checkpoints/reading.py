@@ -65,6 +65,7 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
     for index, (group, saved_group) in enumerate(zip(groups, saved_groups, strict=True)):
         if not isinstance(saved_group, Mapping):
             raise ValueError(f"its group {index} is a {type(saved_group).__name__}, not a dict")
+        saved_group = _in_order_of(group, saved_group)
         states = _states_of(saved_group, saved_state, index, len(group.params))
         checkpoint.groups.append(
             saved := _read_settings(store, index, saved_group, states, adjusted)
@@ -87,6 +88,22 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
         checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
     checkpoint.counters[RECENT_NORMS] = _recent_norms(saved_groups[0] if saved_groups else {})
     return checkpoint
+
+
+def _in_order_of(group: ParamGroup, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The saved group, rearranged if it has the group's names in another order."""
+    names, theirs = group.get("param_names"), saved.get("param_names")
+    if not (names and isinstance(theirs, list) and len(theirs) == len(saved.get("params") or ())):
+        return saved
+    places = {name: place for place, name in enumerate(theirs)}
+    if names == theirs or len(places) != len(names) or places.keys() != set(names):
+        return saved
+    order = [places[name] for name in names]
+    changes = {"params": [saved["params"][place] for place in order], "param_names": list(names)}
+    if isinstance(stateless := saved.get("stateless"), str):
+        frozen = set(stateless.split())
+        changes["stateless"] = " ".join(str(i) for i, x in enumerate(order) if str(x) in frozen)  # type: ignore[assignment]
+    return {**saved, **changes}
 
 
 def _recent_norms(saved_group: Mapping[str, Any]) -> Any:
@@ -306,7 +323,9 @@ def _check_stamp(saved_group: Mapping[str, Any], algorithm: str) -> None:
         raise ValueError(f"it has an unknown format version, {version!r}")
     if not isinstance(saved_group["stateless"], str):
         raise ValueError(f"its 'stateless' must be text, got {saved_group['stateless']!r}")
-    check_shapes(saved_group, dict.fromkeys(COUNTERS, State(shape=())), Tensor(), "the optimizer")
+    check_shapes(
+        saved_group, dict.fromkeys(COUNTERS, State(shape=())), torch.empty(0), "the optimizer"
+    )
     for name in COUNTERS:
         if saved_group[name] is None:
             raise ValueError(f"its {name} is None")
