@@ -83,6 +83,19 @@ def packed(_: argparse.Namespace) -> None:
         print(f"packed AdamW, {workload}: {time:.3f} ms, {time / floor:.2f} times its floor")
 
 
+def watching(_: argparse.Namespace) -> None:
+    """With `ema`, a step moves the 7 floats of AdamW's for each weight, and 2 of the average."""
+    snapshot.library().result()
+    bandwidth, params = copy_bandwidth(), parameters_with_gradients(MODELS["llama1b"])
+    options = [{}, dict(statistics=True), dict(ema=0.999)]
+    factories = [partial(static_optim.AdamW, **each) for each in options]
+    rounds = [[time_steps(each, params)["kept"] for each in factories] for _ in range(3)]
+    plain, recording, averaging = map(statistics.median, zip(*rounds, strict=True))
+    floor = 1e3 * 9 * sum(p.nbytes for p in params) / bandwidth
+    print(f"statistics: {recording:.2f} ms, {recording / plain:.3f} times AdamW's {plain:.2f} ms")
+    print(f"ema: {averaging:.2f} ms, {averaging / floor:.3f} times its floor of {floor:.2f} ms")
+
+
 def torchrun(_: argparse.Namespace) -> None:
     """Under `LOCAL_RANK`, as with `follow`, the optimizer watches the modules of its parameters."""
     snapshot.library().result()
@@ -130,7 +143,7 @@ def cpu(_: argparse.Namespace) -> None:
 
 def main() -> None:
     commands = {"first-step": first_step, "scaling": scaling, "packed": packed, "cpu": cpu}
-    commands |= {"variants": variants, "torchrun": torchrun}
+    commands |= {"variants": variants, "torchrun": torchrun, "watching": watching}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="AdamW")

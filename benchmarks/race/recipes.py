@@ -1,83 +1,47 @@
-"""The contenders. The race tunes the learning rate of each, starting from the one given here."""
+"""The contenders. Each gets the same search over its four rates, from those that are given here."""
 
-import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.optim import Optimizer
 
-import static_optim
 from static_optim import Hybrid
 
 WARMUP, DECAY, BETAS, CLIP = 50, 0.1, (0.9, 0.95), 1.0
 
 
+class Rates(NamedTuple):
+    matrices: float
+    embedding: float = 0.3
+    head: float = 0.004
+    gains: float = 0.015
+
+    def __str__(self) -> str:
+        return ", ".join(f"{rate:g}" for rate in self)
+
+
 class Recipe(NamedTuple):
-    rate: float
-    build: Callable[[nn.Module, float, int], list[Optimizer]]  # takes the rate and the steps
-    is_scheduled: bool = True
+    """An algorithm for the hidden matrices. AdamW has the embedding, the head and the gains."""
+
+    matrices: Any
+    start: Rates
     hooks_every: int = 0  # so many steps, the model runs uncompiled, to give it statistics
 
-
-def groups(params: Any) -> list[dict[str, Any]]:
-    """Gains get no weight decay."""
-    params = list(params)
-    matrices, gains = ([p for p in params if p.ndim == rank] for rank in (2, 1))
-    return [dict(params=matrices), dict(params=gains, weight_decay=0.0)]
-
-
-def alone(name: str, **settings: Any) -> Callable[..., list[Optimizer]]:
-    algorithm = getattr(static_optim, name)
-    settings = dict(weight_decay=DECAY, max_grad_norm=CLIP) | settings
-    return lambda model, rate, steps: [algorithm(groups(model.parameters()), rate, **settings)]
+    def build(self, model: nn.Module, rates: Rates) -> Hybrid:
+        roles = dict(matrices=self.matrices, embeddings="adamw", adamw=dict(betas=BETAS))
+        optimizer = Hybrid(
+            model, weight_decay=DECAY, rates=rates._asdict(), max_grad_norm=CLIP, **roles
+        )
+        for group in optimizer.param_groups:
+            if group["rate_of"] == "embedding":  # at its rate, decay would empty it
+                group["weight_decay"] = 0.0
+        return optimizer
 
 
-def hybrid(matrices: Any, embeddings: str = "adamw") -> Callable[..., list[Optimizer]]:
-    """With one rate for all its algorithms."""
-    roles = dict(matrices=matrices, embeddings=embeddings, adamw=dict(betas=BETAS))
-    return lambda model, rate, steps: [Hybrid(model, rate, DECAY, max_grad_norm=CLIP, **roles)]
-
-
-def best_of_four(model: nn.Module, rate: float, steps: int) -> list[Optimizer]:
-    """The one recipe with more than its rate tuned. It beat three other variants on one seed."""
-    normuon = dict(momentum=0.9, ns_coefficients="polar_express")
-    roles = dict(matrices={"normuon": normuon}, adamw=dict(betas=BETAS, lr=rate / 3))
-    return [Hybrid(model, rate, DECAY, embeddings="adamw", max_grad_norm=CLIP, **roles)]
-
-
-def ademamix(model: nn.Module, rate: float, steps: int) -> list[Optimizer]:
-    """With a shorter slow average than usual. With the others' second beta it diverges."""
-    return alone("AdEMAMix", betas=(0.9, 0.999, 0.999), t_alpha_beta3=steps)(model, rate, steps)
-
-
-def soap_by_qr(model: nn.Module, rate: float, steps: int) -> list[Optimizer]:
-    """pytorch-optimizer's, which refreshes its bases by QR every 10 steps, as the paper does."""
-    hidden = {param: None for param in model.blocks.parameters() if param.ndim == 2}
-    rest = groups(param for param in model.parameters() if param not in hidden)
-    soap = importlib.import_module("pytorch_optimizer").SOAP(list(hidden), rate, weight_decay=DECAY)
-
-    def clip(*_: Any) -> None:
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-
-    soap.register_step_pre_hook(clip)
-    return [soap, static_optim.AdamW(rest, rate, BETAS, weight_decay=DECAY)]
-
-
+# Every rule's momentum is AdamW's 0.9, so that only the rates are tuned.
 RECIPES = {
-    "AdamW": Recipe(0.002, alone("AdamW", betas=BETAS)),
-    "Muon": Recipe(0.012, hybrid("muon")),
-    "Hybrid": Recipe(0.012, hybrid("muon", embeddings="sinkhorn")),
-    "NorMuon": Recipe(0.012, hybrid("normuon")),
-    "NorMuon+": Recipe(0.012, best_of_four),
-    "SOAP": Recipe(0.006, hybrid("soap")),
-    "Hadron": Recipe(0.012, hybrid("hadron"), hooks_every=10),
-    "AdEMAMix": Recipe(0.002, ademamix),
-    "ScheduleFreeAdamW": Recipe(
-        0.004, alone("ScheduleFreeAdamW", betas=BETAS, warmup_steps=WARMUP), is_scheduled=False
-    ),
-    "Prodigy": Recipe(1.0, alone("Prodigy", betas=BETAS, use_bias_correction=True)),
-    "SophiaG": Recipe(0.0004, alone("SophiaG", bs=2**15, hessian_interval=10)),
-    "Lion": Recipe(0.0004, alone("Lion", weight_decay=5 * DECAY)),
+    "AdamW": Recipe("adamw", Rates(0.002)),
+    "Muon": Recipe({"muon": dict(momentum=0.9)}, Rates(0.012)),
+    "NorMuon": Recipe({"normuon": dict(momentum=0.9)}, Rates(0.012)),
+    "SOAP": Recipe({"soap": dict(betas=BETAS)}, Rates(0.012)),
+    "Hadron": Recipe({"hadron": dict(muon_momentum=0.9)}, Rates(0.012), hooks_every=10),
 }
-PEERS = {"SOAP-QR": Recipe(0.006, soap_by_qr)}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from benchmarks.race.model import GPT
-from benchmarks.race.recipes import WARMUP, Recipe
+from benchmarks.race.recipes import WARMUP, Rates, Recipe
 from benchmarks.timing import seconds
 
 BATCH = 64
@@ -43,7 +43,7 @@ def captured_backward(model: nn.Module, like: Tensor) -> Callable[[Tensor], None
 
 
 def train(
-    recipe: Recipe, rate: float, steps: int, seed: int, windows: Tensor, model: GPT
+    recipe: Recipe, rates: Rates, steps: int, seed: int, windows: Tensor, model: GPT
 ) -> list[Point]:
     """The validation loss every 100 steps. The rate falls linearly over the second half."""
     held, rest = windows.tensor_split([VALIDATION_BATCHES * BATCH])
@@ -51,12 +51,10 @@ def train(
     batches = enumerate(rest[order.to(rest.device)].split(BATCH))
     loss_on = torch.compile(model) if windows.is_cuda else model
     replay = captured_backward(loss_on, held[:BATCH]) if windows.is_cuda else None
-    optimizers = recipe.build(model, rate, steps)
-    schedulers = [
-        LambdaLR(each, lambda step: min((step + 1) / WARMUP, 1, 2 * (1 - step / steps)))
-        for each in optimizers
-        if recipe.is_scheduled
-    ]
+    optimizer = recipe.build(model, rates)
+    scheduler = LambdaLR(
+        optimizer, lambda step: min((step + 1) / WARMUP, 1, 2 * (1 - step / steps))
+    )
 
     def take(count: int) -> None:
         for step, batch in islice(batches, count):
@@ -65,18 +63,11 @@ def train(
             else:
                 model.zero_grad(set_to_none=False)
                 model(batch).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-            for scheduler in schedulers:
-                scheduler.step()
+            optimizer.step()
+            scheduler.step()
 
     def validation_loss() -> float:
-        averaging = [each for each in optimizers if hasattr(each, "eval")]
-        for optimizer in averaging:
-            optimizer.eval()
         loss = sum(loss_on(batch).item() for batch in held.split(BATCH)) / VALIDATION_BATCHES
-        for optimizer in averaging:
-            optimizer.train()
         return loss if math.isfinite(loss) else math.inf
 
     take(done := min(UNTIMED, steps - 1))

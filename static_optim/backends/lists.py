@@ -34,6 +34,8 @@ _OF_ALL = {SUM: aten.sum.default, AMAX: aten.max.default, AMIN: aten.min.default
 class ListWriter(Writer):
     """The elements are a list of tensors, and the outline is their number."""
 
+    batches = True  # equal matrices share their products
+
     def __init__(self, program: Program, given: list[Node], device: torch.device) -> None:
         super().__init__(program, given, device)
         self._spread: dict[Node, fx.Node] = {}
@@ -45,7 +47,7 @@ class ListWriter(Writer):
         return self.call(_when, function, due, self.outline, given, olds)
 
     def elements(self, node: Node) -> fx.Node:
-        if node.kind is Kind.BATCHED and (self.vectorised or node.op.communicates):
+        if node.kind is Kind.BATCHED and (self.batches or node.op.communicates):
             return self.call(_unstack, self.batched(node, node.dtype))
         args, kwargs = self.arguments(node, self.as_list)
         op = node.op.function if node.kind is Kind.BATCHED else node.op
@@ -115,7 +117,7 @@ class _ForeachWriter(ListWriter):
 
 
 class _LiteralWriter(ListWriter):
-    vectorised = False
+    vectorised = batches = False
 
 
 class ListRunner(Runner):

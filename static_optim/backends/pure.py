@@ -75,10 +75,20 @@ class PureRunner(ListRunner):
         return [held.tensors[name] for held in slots]
 
     def store(self, slots: list[Any], name: str, values: Any, control: Control) -> None:
-        if name in slots[0].scalars:
+        if self.vectorised and name in slots[0].scalars:
             values = values.expand(len(slots)).split(1)
         for index, held in enumerate(slots):
             held.put(name, values[index], control.skip)
+
+
+class _ScalarsApart(ListWriter):
+    vectorised = False
+
+
+class PureRunnerForXla(PureRunner):
+    """Each tensor works out its own scalars, so that equal tensors share one compiled kernel."""
+
+    writer = _ScalarsApart
 
 
 class PureUntracedRunner(Runner):

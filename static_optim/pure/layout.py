@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from static_optim.backends.dtensor.layout import is_dtensor
-from static_optim.backends.pure import Numbers, PureRunner, PureUntracedRunner
+from static_optim.backends.pure import Numbers, PureRunner, PureRunnerForXla, PureUntracedRunner
 from static_optim.options import CLIP, RECENT_NORMS
 from static_optim.program.graph import Kind, Unsupported
 from static_optim.program.schedule import Runner, Schedule
@@ -84,12 +84,13 @@ class Layout:
                 buckets[None, index] = [index]
         runners: list[Runner] = []
         shares: list[Any] = []
+        kind = PureRunner if self.device.type in ("cpu", "cuda") else PureRunnerForXla
         for (program, *_), indices in buckets.items():
             limit = dispatch.STACKED if program and program.of_kind(Kind.BATCHED) else math.inf
             for part in dispatch.parts(indices, [slots[index].size for index in indices], limit):
                 own: list[Slot] = [slots[index] for index in part]
                 runners.append(
-                    PureRunner(own, program, self.device) if program else PureUntracedRunner(own)
+                    kind(own, program, self.device) if program else PureUntracedRunner(own)
                 )
                 shares.append(part)
         return Schedule(runners, shares)
@@ -125,7 +126,7 @@ class Layout:
         return state
 
     def numbers_of(self, optimizer: Optimizer, device: torch.device) -> Tree:
-        """The part of the state that holds the optimizer's settings, as 0-d tensors."""
+        """The part of the state that holds the optimizer's settings, like scalars of state."""
         pairs = zip(self.settings, optimizer.param_groups, strict=True)
         tree: Tree = {"groups": [cells_of(settings, group, device) for settings, group in pairs]}
         clip = {CLIP: optimizer.options.max_grad_norm}
@@ -138,7 +139,9 @@ def cells_of(settings: DeviceSettings, values: Mapping[str, Any], device: torch.
     def cell(position: Any, value: Any) -> Any:
         if isinstance(position, tuple):
             return tuple(map(cell, position, value))
-        return _tensor(float(value), settings.dtype, device) if isinstance(position, int) else None
+        return (
+            _tensor([float(value)], settings.dtype, device) if isinstance(position, int) else None
+        )
 
     names = [name for name in settings.positions if name in values]
     cells = {name: cell(settings.positions[name], values[name]) for name in names}
@@ -157,7 +160,7 @@ def settings_of(optimizer: Optimizer, device: torch.device) -> list[DeviceSettin
 
 def numbers_from(settings: DeviceSettings, given: Mapping[str, Any], like: Tensor) -> Numbers:
     """The inverse of `cells_of`."""
-    cells = [like.new_zeros((), dtype=settings.dtype)] * len(settings.numbers)
+    cells = [like.new_zeros((), dtype=settings.dtype)] * settings.vector.shape[0]
     for name, position in settings.positions.items():
         is_many = isinstance(position, tuple)
         for place, index in enumerate(position if is_many else [position]):

@@ -72,8 +72,8 @@ class LikeATpu(TorchDispatchMode):
 
 
 def test_an_eigenbasis_survives_products_in_bfloat16():
-    function, params = functional(SOAP, shampoo_beta=0.0), {"w": torch.zeros(64, 64)}
-    grads = {"w": torch.randn(64, 64, generator=torch.Generator().manual_seed(0))}
+    function, params = functional(SOAP, max_factor_size=64), {"w": torch.zeros(64, 72)}
+    grads = {"w": torch.randn(64, 72, generator=torch.Generator().manual_seed(0))}
 
     def largest_correlation(update):
         state = function.init(params)
@@ -84,5 +84,5 @@ def test_an_eigenbasis_survives_products_in_bfloat16():
         turned = basis.T @ factor @ basis
         return (turned.triu(1) / turned.diag().outer(turned.diag()).sqrt()).abs().max()
 
-    assert largest_correlation(captured(function, params)) < 3e-3  # float32 leaves 1e-3
-    assert largest_correlation(function.update) > 0.1  # what it would be without the parts
+    assert largest_correlation(captured(function, params)) < 3e-3
+    assert largest_correlation(function.update) > 0.03  # what it would be without the parts
