@@ -1,6 +1,6 @@
 """PyTorch optimizers for compilers that need a static graph."""
 
-from static_optim import interop, schedules  # noqa: F401 (interop registers its translators)
+from static_optim import interop, schedules
 from static_optim.algorithms import (
     ASGD,
     KFAC,
@@ -65,6 +65,7 @@ __all__ = [
     "Statistics",
     "from_config",
     "functional",
+    "interop",
     "mup_groups",
     "schedules",
 ]

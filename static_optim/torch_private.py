@@ -429,3 +429,11 @@ def own_parameters(module: object) -> dict[str, Any]:
 def own_modules(module: object) -> dict[str, Any]:
     """Likewise for its children."""
     return table if isinstance(table := getattr(module, "_modules", None), dict) else {}
+
+
+def checkpoint_name(model: Any, name: str) -> str:
+    """A parameter's name in `torch.distributed.checkpoint`, which leaves out wrappers."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns
+
+    (canonical,) = _get_fqns(model, name)
+    return canonical

@@ -11,6 +11,7 @@ FILE = Path(__file__).with_name("public_surface.txt")
 MODULES = [
     "static_optim",
     "static_optim.authoring",
+    "static_optim.interop",
     "static_optim.schedules",
     "static_optim_checks",
 ]

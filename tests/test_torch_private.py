@@ -89,6 +89,11 @@ def test_a_modules_own_children():
     assert torch_private.own_modules(model)["0"] is model[0]
 
 
+def test_a_checkpoint_names_no_wrappers():
+    model = nn.Sequential(torch.compile(nn.Linear(1, 1)))
+    assert torch_private.checkpoint_name(model, "0._orig_mod.bias") == "0.bias"
+
+
 def test_versions_rise_with_writes_and_on_request():
     tensor = torch.ones(2)
     before = torch_private.version(tensor)

@@ -63,9 +63,11 @@ def _train(subject: Subject, observation: Observation) -> None:
         return jax_view(train_step(*torch_view((weights, buffers, state, batch)), None)[1:])
 
     step, state = jax.jit(traced, donate_argnums=(0, 1)), optimizer.init(weights)
-    rates = [group.get("lr") for group in optimizer.to_state_dict(state)["param_groups"]]
+    rates: list[Any] = [
+        float(group["lr"][0]) if "lr" in group else None for group in state["groups"]
+    ]
     for index in range(subject.steps):
-        for group in (group for group, rate in enumerate(rates) if isinstance(rate, float)):
+        for group in (group for group, rate in enumerate(rates) if rate):
             rate = rates[group] * subject.lr_factor(index)
             state = optimizer.with_settings(state, group, lr=rate)
         before, start = observation.compiles, time.perf_counter()

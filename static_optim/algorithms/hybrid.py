@@ -1,12 +1,13 @@
 """Several algorithms as one optimizer. The defaults are DeepSeek V4.1's (arXiv 2609.19969)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from static_optim.algorithms.mixing import Algorithms, HybridGroup
-from static_optim.algorithms.routing import EMBEDDINGS, MATRICES, OTHERS, Route, Routing
+from static_optim.algorithms.routing import EMBEDDINGS, MATRICES, OTHERS, Route, Routing, as_model
 from static_optim.algorithms.splitting import Splitter, name_of, split_choice
 from static_optim.authoring import *
 from static_optim.curvature.attachment import ModelOptimizer
@@ -18,7 +19,7 @@ from static_optim.rules.algorithm import (
     parts_of,
 )
 from static_optim.rules.direction import MASKS
-from static_optim.rules.ranges import check_flag
+from static_optim.rules.ranges import check_flag, checked_number
 from static_optim.runtime.plugins import Plugins
 
 
@@ -30,8 +31,8 @@ class Hybrid(ModelOptimizer):
     `print(optimizer.routing())` shows what went where.
 
     Args:
-        model: The model; or parameters or groups, followed by `attach(model)`; or groups that
-            name their `"algorithm"`.
+        model: The model, or a list of a pipeline's stages; or parameters or groups, followed by
+            `attach(model)`; or groups that name their `"algorithm"`.
         weight_decay: For each algorithm that has one. Biases and gains get none unless their
             group asks.
         embeddings, matrices, others: An algorithm's name or class, or `{that: its arguments}`.
@@ -54,7 +55,7 @@ class Hybrid(ModelOptimizer):
 
     def __init__(
         self,
-        model: nn.Module | ParamsT,
+        model: nn.Module | Sequence[nn.Module] | ParamsT,
         lr: float | Tensor = 1e-3,
         weight_decay: float = 0.1,
         *,
@@ -81,13 +82,14 @@ class Hybrid(ModelOptimizer):
         self._splitter = splitter = Splitter(algorithms)
         splitter.choose({EMBEDDINGS: embeddings, MATRICES: matrices, OTHERS: others}, routing or {})
         splitter.give_rates({} if rates is None else rates)
-        params = splitter.groups_for(model) if isinstance(model, nn.Module) else model
+        given = as_model(model)
+        params = splitter.groups_for(given) if isinstance(given, nn.Module) else given
         # OneCycleLR and CyclicLR look in the defaults for what to cycle.
         momentum = algorithms.settings[name_of(splitter.roles[MATRICES])].get("momentum", 0.95)
         super().__init__(params, shared | dict(momentum=momentum), **options)
         self.defaults.update(dict.fromkeys(algorithms.masks, True))
-        if isinstance(model, nn.Module) and self._curvature.watched():
-            self._curvature.attach(model, None)
+        if isinstance(given, nn.Module) and self._curvature.watched():
+            self._curvature.attach(given, None)
 
     def _plug_in(self, plugins: Plugins) -> None:
         super()._plug_in(plugins)
@@ -139,14 +141,28 @@ class Hybrid(ModelOptimizer):
         if len(parts) > 1:
             algorithms.unrouted.append({part: count + index for index, part in enumerate(parts)})
 
-    def attach(self, model: nn.Module, process_group: "dist.ProcessGroup | None" = None) -> None:
+    def attach(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        process_group: "dist.ProcessGroup | None" = None,
+        *,
+        gradient_scale: float = 1.0,
+        keep_empty_groups: bool | None = None,
+    ) -> None:
         """Route the parameters whose groups named no algorithm, and hook layers if one needs it.
 
         They move between groups that already exist, so a scheduler may have been built before.
+
+        Args:
+            process_group, gradient_scale: As for `KFAC.attach`.
+            keep_empty_groups: Whether those that get no parameter stay. By default they do only if
+                a scheduler counts on them, since `torch.distributed.checkpoint` cannot load them.
         """
-        store, splitter = self._engine.store, self._splitter
+        check_flag("keep_empty_groups", keep_empty_groups)
+        checked_number("gradient_scale", gradient_scale, POSITIVE)
+        store, splitter, whole = self._engine.store, self._splitter, as_model(model)
         store.catch_up()
-        assignments = splitter.assign(model)
+        assignments = splitter.assign(whole)
         routed = splitter.route(store.groups, assignments)
         for index, group in enumerate(store.groups):
             if index in routed:
@@ -162,9 +178,13 @@ class Hybrid(ModelOptimizer):
                     assignments[p].name if p in assignments else n for n, p in named
                 ]
         splitter.algorithms.unrouted.clear()
+        if keep_empty_groups is None:
+            keep_empty_groups = store.platform.has_scheduler(store.groups)
+        if not keep_empty_groups:
+            splitter.algorithms.retire(store.groups, [i for i in routed if not routed[i]["params"]])
         self._engine.admit_all()
         if self._curvature.watched():
-            self._curvature.attach(model, process_group)
+            self._curvature.attach(whole, process_group, gradient_scale)
 
     def routing(self) -> Routing:
         """Each parameter's algorithm and group, and the reason. It prints as a table."""

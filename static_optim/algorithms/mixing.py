@@ -66,6 +66,7 @@ class Algorithms(Mixture):
         settings: What each algorithm reads, with the values that it was given.
         optional: What else its groups start with: masks, storage and optional flags.
         unrouted: For each group that waits for `attach`, the index of each of its parts.
+        retired: The groups that `attach` has left empty, by their places in a checkpoint.
         wrapper: A subclass of Hybrid that puts its own rule around each algorithm's, if any.
     """
 
@@ -76,6 +77,7 @@ class Algorithms(Mixture):
         self.settings: dict[str, dict[str, Any]] = {}
         self.optional: dict[str, dict[str, Any]] = {}
         self.unrouted: list[dict[Any, int]] = []
+        self.retired: dict[int, dict[str, Any]] = {}
         self.wrapper: type[Algorithm] | None = None
 
     def enlist(self, wanted: Any, given: Mapping[str, Any], group: Group | None = None) -> str:
@@ -152,6 +154,12 @@ class Algorithms(Mixture):
             if all(isinstance(value, int | float) for value in (own, whole)) and own != whole
         }
 
+    def retire(self, groups: list[Any], indices: list[int]) -> None:
+        """Take these out of `groups`. A checkpoint keeps their places, as earlier releases' do."""
+        places = {id(group): place for place, group in enumerate(self.saved_groups(groups))}
+        for group in [groups.pop(index) for index in sorted(indices, reverse=True)]:
+            self.retired[places[id(group)]] = {k: v for k, v in group.items() if k != "initial_lr"}
+
     def _name_in(self, group: Group) -> str:
         named = group["algorithm"]
         return named if named in self.classes else self._named(named)[0]
@@ -196,11 +204,18 @@ class Algorithms(Mixture):
         if group.get("stacked") == INTERLEAVED:  # a fact of the model, which older ones have wrong
             settings["stacked"] = INTERLEAVED
 
+    def saved_groups(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        saved = list(groups)
+        for place in sorted(self.retired):
+            saved.insert(place, ParamGroup(self.retired[place]))
+        return saved
+
     def pickled(self) -> dict[str, Any]:
         return {
             "_shared": self.shared,
             "_masks": self.masks,
             "_rates": self.rates,
+            "_retired": self.retired,
             "_classes": self.classes,
             "_settings": self.settings,
             "_optional": self.optional,
@@ -214,6 +229,7 @@ class Algorithms(Mixture):
         mixture.settings, mixture.unrouted = state.pop("_settings"), state.pop("_unrouted")
         mixture.classes = state.pop("_classes", None) or {n: BY_NAME[n] for n in mixture.settings}
         mixture.optional, mixture.rates = state.pop("_optional", {}), state.pop("_rates", {})
+        mixture.retired = state.pop("_retired", {})
         return mixture
 
 

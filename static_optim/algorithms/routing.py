@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -44,6 +44,16 @@ class Assignment(NamedTuple):
     purpose: str = GAINS
 
 
+class Parts(nn.ModuleList):
+    """The stages of a pipeline that one rank holds. Any of them may have a head, or none."""
+
+
+def as_model(given: Any) -> Any:
+    """A list of modules as `Parts`, and anything else as it is."""
+    is_list = isinstance(given, list | tuple) and len(given) > 0
+    return Parts(given) if is_list and all(isinstance(x, nn.Module) for x in given) else given
+
+
 class Route(NamedTuple):
     """Which algorithm updates one parameter, and why."""
 
@@ -67,7 +77,10 @@ def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assign
     """`overrides` maps globs, or `KINDS`, to algorithms, and the first match wins."""
     if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no shape yet: run the model once first")
-    heads = _heads(model)
+    is_part = isinstance(model, Parts)
+    heads = [
+        x for each in (model.children() if is_part else [model]) for x in _heads(each, is_part)
+    ]
     uses: dict[Tensor, list[Assignment]] = {}  # a tied weight has several
     for name, param in model.named_parameters(remove_duplicate=False):
         if sharder := hidden_sharder(param):
@@ -166,7 +179,7 @@ def _is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
-def _heads(model: nn.Module) -> list[nn.Module]:
+def _heads(model: nn.Module, is_part: bool) -> list[nn.Module]:
     """The layers that make predictions, by the best evidence that there is."""
     layers = {
         name: layer
@@ -186,7 +199,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     tables = [_weight_shape(m) for m in model.modules() if isinstance(m, nn.Embedding)]
     if found := [layer for layer in oblong if _weight_shape(layer) == max(tables, default=None)]:
         return found[-1:]
-    return [layer for layer in list(layers.values())[-1:] if layer in oblong]
+    return [] if is_part else [layer for layer in list(layers.values())[-1:] if layer in oblong]
 
 
 def _declared_head(module: nn.Module) -> nn.Module | None:

@@ -74,8 +74,8 @@ class SOAP(Optimizer):
             if param.numel() > 0 and 1 < size <= group["max_factor_size"]:
                 shape = (param.numel() // (sizes[0] * sizes[1]), size, size)
                 identity = torch.eye(size, dtype=torch.bool, device="cpu")
-                factors[f"{side}_factor"] = State(shape=shape)
-                factors[f"{side}_basis"] = State(identity, shape)
+                factors[f"{side}_factor"] = State(shape=shape, divided=True)
+                factors[f"{side}_basis"] = State(identity, shape, divided=True)
         # Rotated, the rounding errors of `m` would land where `v` is nearly 0.
         mean = State(holds="precise") if factors else MOMENT
         square = State(holds="second moment", aligned=not factors)  # it lies in the eigenbasis

@@ -31,6 +31,10 @@ class Platform:
         """Whether the model is likely to put a converted copy in the parameter's place."""
         return param.is_meta or is_distributed() or "torch_xla" in sys.modules
 
+    def has_scheduler(self, groups: Sequence[Any]) -> bool:
+        """Whether a scheduler may have kept something for each of the groups."""
+        return any("initial_lr" in group for group in groups)
+
     def narrowing_variable(self) -> str | None:
         """The environment variable, if any, under which the device has no float32."""
         return None

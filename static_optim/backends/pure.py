@@ -34,7 +34,7 @@ class Held:
     They are all in a dict, because Dynamo loses an attribute that is set after a `torch.cond`.
     """
 
-    def __init__(self, slot: Slot, param: Tensor, state: Tensors, settings: Numbers) -> None:
+    def __init__(self, slot: Slot, param: Tensor, state: Tensors, settings: Any) -> None:
         self.tensors, self.settings = {**state, PARAM: param}, settings
         self.scalars, self.layer = slot.scalars, slot.layer
 

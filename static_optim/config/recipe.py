@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from static_optim.algorithms import Hybrid
 from static_optim.algorithms.mup import convert_adams_scales
 from static_optim.config.groups import Grouping
 from static_optim.config.layout import Blocks, find_blocks
@@ -104,7 +105,9 @@ class Recipe:
             lr, weight_decay = self._schedule("lr", groups), self._schedule("weight_decay", groups)
             optimizer = self.optimizer(groups, **settings)
             scheduler = Scheduler(optimizer, lr or None, weight_decay or None)
-            if hasattr(optimizer, "attach"):
+            if isinstance(optimizer, Hybrid):  # our scheduler keeps nothing for each group
+                optimizer.attach(model, keep_empty_groups=False)
+            elif hasattr(optimizer, "attach"):
                 optimizer.attach(model)
             convert_adams_scales(optimizer, model)
             scheduler.step(0)  # again, now that the groups have their own scales

@@ -50,14 +50,16 @@ class ModelOptimizer(Optimizer):
             "_replicas": gathered.replicas,
             "handles": [] if gathered.hooks is None else gathered.hooks.handles,
             "grad_scaler": self.grad_scaler,
+            "_gradient_scale": self._curvature.gradient_scale,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         remove_all(state.pop("handles", []))  # of the idle hooks that were copied with the layers
         found, replicas = state.pop("_found", None), state.pop("_replicas", None)
-        scaler = state.pop("grad_scaler", None)
+        scaler, scale = state.pop("grad_scaler", None), state.pop("_gradient_scale", None)
         super().__setstate__(state)
+        self._curvature.gradient_scale = scale or self._curvature.gradient_scale
         self.grad_scaler = scaler or self.grad_scaler
         if found:
             self._curvature.watch(found, replicas)
@@ -88,12 +90,19 @@ class LayerOptimizer(ModelOptimizer, LayerAlgorithm):
                 "Use DistributedDataParallel, or Muon or Hybrid for a sharded model"
             )
 
-    def attach(self, model: nn.Module, process_group: "dist.ProcessGroup | None" = None) -> None:
+    def attach(
+        self,
+        model: nn.Module,
+        process_group: "dist.ProcessGroup | None" = None,
+        *,
+        gradient_scale: float = 1.0,
+    ) -> None:
         """Hook the model's Linear and Conv2d layers and create their factors.
 
         Statistics are averaged over `process_group`: by default that of a DistributedDataParallel
-        model, or else every rank.
+        model, or else every rank. `gradient_scale` is the factor by which other code multiplies the
+        gradients after the backward pass, as a pipeline does by one over its micro-batches.
         """
         if not isinstance(model, nn.Module):
             raise TypeError(f"attach needs a torch.nn.Module, got {type(model).__name__}")
-        self._curvature.attach(model, process_group)
+        self._curvature.attach(model, process_group, gradient_scale)

@@ -22,6 +22,7 @@ from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.program.tracing import trace
 from static_optim.rules.algorithm import Algorithm, Rule
 from static_optim.rules.primitives import across_parameters
+from static_optim.rules.ranges import POSITIVE, checked_number
 from static_optim.runtime.engine import Engine
 from static_optim.runtime.planning.dispatch import product_on
 from static_optim.runtime.planning.jobs import Job, with_rule
@@ -100,6 +101,8 @@ class Curvature(Extension):
         self.scaler: torch.amp.GradScaler | None = None
         self._fed: list[tuple[Slot, Recorder]] = []  # the current plan's weights
         self._clock: Any = None
+        self.gradient_scale = 1.0  # by which other code multiplies the gradients after backward()
+        self._has_compared_replicas = False
 
     @property
     def _engine(self) -> Engine:
@@ -113,7 +116,10 @@ class Curvature(Extension):
         groups = [(g, engine.mixture.algorithm_of(g)) for g in engine.store.groups]
         return {p for g, kind in groups if issubclass(kind, LayerAlgorithm) for p in g["params"]}
 
-    def attach(self, model: nn.Module, process_group: "dist.ProcessGroup | None") -> None:
+    def attach(self, model: nn.Module, process_group: Any, gradient_scale: float = 1.0) -> None:
+        gradient_scale = checked_number("gradient_scale", gradient_scale, POSITIVE)
+        if wrapper := self._engine.surveyor.wrapper:
+            raise ValueError(f"{self._name} needs whole layers, which {wrapper} takes apart")
         self._engine.store.catch_up()
         owned, before = self.watched(), (self.statistics.found, self.statistics.replicas)
         found = find_layers(model, {param for param in owned if param.requires_grad})
@@ -130,6 +136,7 @@ class Curvature(Extension):
         except ValueError:
             self.watch(*before)
             raise
+        self.gradient_scale = gradient_scale
         if not before[0]:
             self._warn_of_plain_weights(model, owned)
 
@@ -138,6 +145,7 @@ class Curvature(Extension):
 
     def watch(self, found: dict[str, Layer | str], replicas: Replicas) -> None:
         self.statistics.found, self.statistics.replicas = found, replicas
+        self._has_compared_replicas = False
         self._engine.replan()
 
     def reports(self) -> list[LayerReport]:
@@ -177,6 +185,9 @@ class Curvature(Extension):
 
     def before_survey(self) -> None:
         self.statistics.index()
+        stages, replicas = self._engine.stages, self.statistics.replicas
+        spans_all = stages is not None and stages.size == dist.get_world_size()
+        replicas.is_alone = spans_all and not replicas.is_named
 
     def replaced(self, old: Tensor, new: Tensor) -> None:
         if (layer := self.statistics.layer_of.get(old)) and layer.weight is old:
@@ -251,6 +262,9 @@ class Curvature(Extension):
 
     def check_step(self, groups: list[Any]) -> None:
         self._require_model()
+        if self._fed and not self._has_compared_replicas:
+            self.statistics.replicas.require_alike({x.layer: x.param for x, _ in self._fed})
+            self._has_compared_replicas = True
 
     def meet_scaler(self, scaler: "torch.amp.GradScaler") -> None:
         self.scaler = scaler
@@ -266,7 +280,9 @@ class Curvature(Extension):
         if unscale is None and self.scaler is not None and self.scaler.is_enabled():
             unscale = 1 / self.scaler.scale(clock.count.new_ones((), dtype=torch.float32))
         with without_autocast(clock.count.device):
-            statistics.hand_over(self._fed, self.statistics.replicas, clock, unscale)
+            statistics.hand_over(
+                self._fed, self.statistics.replicas, clock, unscale, self.gradient_scale
+            )
             # That rule reads no gradient. A layer that is idle here may be used on another rank.
             plan.apply(Gradients(plan.params, True), control, TAKE_STATISTICS)
             statistics.clear(self._fed, clock)

@@ -85,9 +85,13 @@ class Statistics:
 
 
 def hand_over(
-    fed: list[tuple[Slot, Recorder]], replicas: Replicas, clock: Clock, unscale: Tensor | None
+    fed: list[tuple[Slot, Recorder]],
+    replicas: Replicas,
+    clock: Clock,
+    unscale: Tensor | None,
+    gradient_scale: float,
 ) -> None:
-    """Make the sums that are due those of all replicas and of the unscaled loss."""
+    """Make the sums that are due those of all replicas and of the loss that the gradients have."""
     for period in _periods(fed):
         if (due := clock.due(period)) is False:
             continue
@@ -101,6 +105,8 @@ def hand_over(
         for index, (slot, recorder) in enumerate(own):
             if unscale is not None:
                 sums[index].output_sum.mul_(unscale.to(recorder.device) ** 2)
+            if gradient_scale != 1:
+                sums[index].output_sum.mul_(gradient_scale**2)
             if recorder.transient:
                 slot.state.update(sums[index]._asdict())
 

@@ -59,6 +59,7 @@ class Meeting:
     settle: Callable[[list[Any]], list[torch.Tensor]]
     detail: Any = None
     epoch: int | None = None  # None for as soon as possible
+    spans_ranks: bool = False  # other ranks wait at it, even if this one has no gradients
 
 
 @dataclass(eq=False)

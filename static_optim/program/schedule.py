@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import compress, product
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from static_optim.program.graph import Program, specialized
@@ -44,9 +45,11 @@ class Schedule:
             for index, segment in coming:
                 for place, node in enumerate(programs[index].segments[segment].ends_with):
                     among = node.op.epoch is not None and runners[index].slots[0].algorithm
-                    seat = index, place, node.op.detail
+                    seat = index, place, node.op.detail, node.op.spans_ranks
                     tables.setdefault((node.op.settle, among), []).append(seat)
-            self.rounds.append((coming, [(key[0], seats) for key, seats in tables.items()]))
+            # Ranks that hold different parameters must still come to the tables in one order.
+            keys = sorted(tables, key=lambda key: key[1].__name__ if key[1] else "")
+            self.rounds.append((coming, [(key[0], tables[key]) for key in keys]))
 
     def run(self, gradients: Gradients, control: Control) -> None:
         if len(self.rounds) > 0:
@@ -72,7 +75,12 @@ class Schedule:
                     progress[index], values[index] = resumed[0], list(resumed[1])
             for settle, all_seats in tables:
                 seats = [seat for seat in all_seats if progress[seat[0]] is not None]
-                offers = [(progress[i][0], values[i][place], detail) for i, place, detail in seats]
+                offers = [
+                    (progress[i][0], values[i][place], detail) for i, place, detail, _ in seats
+                ]
+                if len(offers) == 0 and all_seats[0][3]:
+                    device = self.runners[all_seats[0][0]].slots[0].param.device
+                    settle([([], torch.zeros(1, device=device), all_seats[0][2])])
                 for position, answer in enumerate(settle(offers) if len(offers) > 0 else []):
                     values[seats[position][0]][seats[position][1]] = answer
         for index, runner in enumerate(self.runners):

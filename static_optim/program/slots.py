@@ -43,6 +43,8 @@ class Slot:
     row: int = 0
     shared: tuple[str, ...] = ()  # scalars that are the same for all the algorithm's slots
     replicas: Any = None  # the axis of the ranks that share its costly work
+    stages: Any = None  # the axis of the ranks that hold the rest of the model
+    divided: tuple[str, ...] = ()  # state that is sharded although the rule needs all of it
     is_movable: bool = False  # nobody would notice if its state went into a pack
 
     @property

@@ -18,7 +18,10 @@ from static_optim.runtime import counters
 def to_state_dict(layout: Layout, state: Tree) -> dict[str, Any]:
     optimizer = layout.optimizer
     groups = optimizer.state_dict()["param_groups"]
-    for saved, numbers in zip(groups, state["groups"], strict=True):
+    listed = optimizer._engine.mixture.saved_groups(optimizer.param_groups)
+    by_group = dict(zip(map(id, optimizer.param_groups), state["groups"], strict=True))
+    for saved, group in zip(groups, listed, strict=True):
+        numbers = by_group.get(id(group), {})
         saved |= {name: _as_floats(numbers[name], saved[name]) for name in numbers}
         saved |= {name: state[name] for name in counters.SAVED}
         if RECENT_NORMS in state:

@@ -38,6 +38,8 @@ class State:
             index, so a sparsity mask applies to it too. State in another basis is not aligned.
         averaged_over: It is an average of the weights, over as many steps as the state of this
             name counts. Once that is above 0, `averaged()` puts it in the weights' place.
+        divided: It is a stack of matrices that is too large for every rank to keep. Beside a
+            DTensor it is sharded, and one rank takes the parameter's whole step.
 
     >>> from static_optim.authoring import State
     >>> declared = {"mean": State(holds="moment"), "ratio": State(1.0, shape=())}
@@ -51,12 +53,15 @@ class State:
     shared: bool = False
     aligned: bool = True
     averaged_over: str | None = None
+    divided: bool = False
 
     def __post_init__(self) -> None:
         if self.shared and self.shape != ():
             raise ValueError("only state of shape () can be shared")
         if self.averaged_over is not None and (self.shape, self.holds) != (None, "precise"):
             raise ValueError('an average has the parameter\'s shape, and holds="precise"')
+        if self.divided and len(self.shape or ()) != 3:
+            raise ValueError("divided state must have a shape of (count, rows, columns)")
         if isinstance(self.initial, str) and self.initial != PARAM:
             raise ValueError(f'state starts as a number, a tensor or "param", not {self.initial!r}')
         if self.holds not in (None, *get_args(Contents)):

@@ -35,7 +35,7 @@ def decide(plan: Plan, gradients: Gradients, counters: Counters, scaling: LossSc
 
     unclipped = Control(clock, unscale, None, unscale)
     if plan.has_statistics:
-        squares: Tensor | None = statistics.sum_of_squares(plan, gradients, unclipped)
+        squares = statistics.sum_of_squares(plan, gradients, unclipped)
     else:
         squares = plan.sum_of_squares(gradients, unclipped)
     if squares is None:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
+from static_optim.backends.dtensor import stages
+from static_optim.backends.dtensor.layout import Axis
 from static_optim.backends.dtensor.sharing import replicas_of, require_alike
 from static_optim.options import (
     ADJUSTABLE,
@@ -35,6 +37,7 @@ from static_optim.runtime.store.groups import ParamGroup, normalised
 from static_optim.runtime.store.loading import Checkpoint
 from static_optim.runtime.store.members import Member, Survey, Surveyor
 from static_optim.runtime.store.store import IN_TWO_GROUPS, Store
+from static_optim.runtime.store.wrappers import TORCH_ZERO
 
 Defaults = Callable[[], dict[str, Any]]  # gives the optimizer's `defaults`
 
@@ -59,6 +62,7 @@ class Engine:
         self.swaps = 0  # how many `averaged()` contexts are open
         self._platform = plugins.platform_of(torch.device("cpu"))
         self._sharing_group: Any = None  # the process group that shares matrix work
+        self.stages: Axis | None = None  # the ranks that hold the rest of the model
 
     # Admitting groups
 
@@ -217,7 +221,9 @@ class Engine:
         if any(outdate):
             self.plans.clear()
         with store.packing(slots):
-            blueprint = Blueprint(store.groups, settings, clip, slots, survey.idle, options)
+            blueprint = Blueprint(
+                store.groups, settings, clip, slots, survey.idle, options, self.stages
+            )
             self.plans.add(blueprint, len(store.state))
 
     def _send_clip(self, options: Configuration) -> DeviceSettings | None:
@@ -232,6 +238,7 @@ class Engine:
     def _slot_for(self, member: Member) -> Slot:
         slot = self.surveyor.slot(member, self.store.state[member.param], self.store.state)
         refusals.check(member, slot)
+        slot.stages = self.stages
         if self._sharing_group is not None:
             try:
                 slot.replicas = replicas_of(member.param, self._sharing_group)
@@ -251,6 +258,11 @@ class Engine:
             self._sharing_group = before
             raise
 
+    def span_ranks(self, process_group: Any) -> None:
+        slots = self.prepare()[0].slots
+        self.stages = process_group and stages.axis_of(process_group, slots, self.store.device)
+        self.plans.clear()
+
     def prepare_to_write(self) -> tuple[Plan, Gradients]:
         """`prepare`, for a rule that is about to change the state."""
         if self.swaps:
@@ -260,6 +272,8 @@ class Engine:
             extension.check_step(plan.groups)
         plan.shardings = self._platform.follow_shardings(plan.slots, plan.shardings)
         if not plan.has_run:
+            if self.surveyor.wrapper == TORCH_ZERO and self.stages is None:
+                refusals.check_part_of_model(plan.slots, plan.measures_norm)
             self.store.begin_training(plan.params)
             statistics.measure_weights(plan.slots if plan.has_statistics else [])
             plan.has_run = True

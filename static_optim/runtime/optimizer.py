@@ -135,6 +135,14 @@ class Optimizer(Algorithm, torch_private.TorchProtocols):
         """
         self._engine.share_matrix_work(process_group)
 
+    def span_ranks(self, process_group: "torch.distributed.ProcessGroup | None") -> None:
+        """Name the ranks whose optimizers hold the rest of the model, as pipeline stages do.
+
+        Clipping, skipping and a rule's totals then cover all of it. Each rank must call this on
+        one optimizer for all its parts, and again on a copy of that. None ends it.
+        """
+        self._engine.span_ranks(process_group)
+
     # Attributes
 
     @property

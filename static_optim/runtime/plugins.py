@@ -125,6 +125,9 @@ class OneAlgorithm(Mixture):
     def amend_saved(self, group: Group, settings: dict[str, Any]) -> None:
         pass
 
+    def saved_groups(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        return groups
+
     def pickled(self) -> dict[str, Any]:
         return {"_own_defaults": self._settings}
 

@@ -107,12 +107,12 @@ def record_gradients(plan: Plan, gradients: Gradients, control: Control) -> None
     plan.apply(gradients, Control(control.clock, control.multiplier, None, None), RECORD)
 
 
-def sum_of_squares(plan: Plan, gradients: Gradients, control: Control) -> Tensor:
+def sum_of_squares(plan: Plan, gradients: Gradients, control: Control) -> Tensor | None:
     """`plan.sum_of_squares`, by the one pass that also records each gradient's norm."""
     record_gradients(plan, gradients, control)
     every = list(range(len(plan.slots)))
     norms = plan.cells.vector(every, GRAD_NORM, control.clock.count.device)
-    return (norms * norms).sum()
+    return plan.over_stages((norms * norms).sum(), control)
 
 
 def _recording(slot: Slot) -> Slot | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from static_optim.backends.dtensor.layout import is_dtensor, local
+from static_optim.backends.dtensor.layout import is_dtensor, local, whole_of
 from static_optim.rules.algorithm import Tensors
 from static_optim.runtime.engine import Engine
 
@@ -32,9 +32,10 @@ def kept_average(weight: Tensor, state: Tensors, kept: tuple[str, str]) -> Tenso
 def require_reachable_weights(engine: Engine) -> None:
     """Raise `RuntimeError` if a write to the parameters would not reach the model."""
     for param in (key for key in engine.store.state if isinstance(key, Tensor)):
-        if param.device.type == "lazy" or engine.surveyor.hidden_sharder(param) == "DeepSpeed":
+        is_wrapped = engine.surveyor.wrapper or engine.surveyor.hidden_sharder(param) == "DeepSpeed"
+        if param.device.type == "lazy" or is_wrapped:
             raise RuntimeError(
-                "Cerebras and DeepSpeed's ZeRO keep the model's weights out of the optimizer's "
+                "Cerebras and every ZeRO keep the model's weights out of the optimizer's "
                 "reach. Load a checkpoint of both into a plain model, and take the average there."
             )
 
@@ -43,7 +44,7 @@ def renew_gathered_copies(engine: Engine, params: Iterable[Tensor]) -> None:
     """Pass new weights on to FSDP's copies, which its next forward pass would use as they are."""
     for param in params:
         for copy in engine.store.follower.gathered_copies(param):
-            whole = param.full_tensor()  # type: ignore[attr-defined]
+            whole = whole_of(param)
             if is_dtensor(copy):
                 from torch.distributed.tensor import distribute_tensor
 

@@ -35,6 +35,9 @@ class Cerebras(Platform):
     def may_shard_later(self, params: Sequence[Tensor]) -> bool:
         return False  # the tracer must find all state before a run
 
+    def has_scheduler(self, groups: Sequence[Any]) -> bool:
+        return True  # Cerebras's leave no mark
+
     @contextmanager
     def allocating(self) -> Iterator[None]:
         """Outside this, a tensor that is moved to the CSX device loses its values."""

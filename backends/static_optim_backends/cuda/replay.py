@@ -57,7 +57,9 @@ def _can_record(runner: Runner, device: torch.device) -> bool:
     program = runner.program
     return (
         all(n.op.__name__.partition(".")[0] in _NEVER_WAIT for n in program.of_kind(Kind.OTHER))
-        and all(n.op.epoch is not None for n in program.of_kind(Kind.MEETING))
+        and all(
+            n.op.epoch is not None and not n.op.spans_ranks for n in program.of_kind(Kind.MEETING)
+        )
         and not any(n.op.communicates for n in program.of_kind(Kind.BATCHED))
         and exact_eigenbasis not in program.primitives
     )

@@ -36,6 +36,9 @@ class Layout:
         dims: The dimension that each axis cuts, after the axes before it have made their cuts.
         boxes: The part of each rank that the axes span, the last axis counting fastest.
         rank: This rank's index in `boxes`.
+        largest: The shape of the first part, to which the others are padded for sending.
+        places: For each dimension, where its indices lie once the padded parts are joined. None
+            says that the padding is all at the end.
     """
 
     def __init__(
@@ -47,7 +50,8 @@ class Layout:
         for axis in axes:
             self.rank = self.rank * axis.size + axis.position
         self.box = self.boxes[self.rank]
-        self.largest_part = math.prod(box_shape(self.boxes[0]))
+        self.largest = box_shape(self.boxes[0])
+        self.places = _places(self.shape, tuple(axis.size for axis in axes), self.dims)
 
 
 @functools.cache
@@ -60,6 +64,17 @@ def _boxes(shape: tuple[int, ...], counts: tuple[int, ...], dims: tuple[int, ...
             spans[dim] = spans[dim][position * chunk : (position + 1) * chunk]
         boxes.append(tuple(slice(span.start, span.stop) for span in spans))
     return boxes
+
+
+@functools.cache
+def _places(shape: tuple[int, ...], counts: tuple[int, ...], dims: tuple[int, ...]) -> list[Any]:
+    found: list[list[int] | None] = []
+    for dim, size in enumerate(shape):
+        own = tuple(count for count, cut in zip(counts, dims, strict=True) if cut == dim)
+        sizes = [box_shape(box)[0] for box in _boxes((size,), own, (0,) * len(own))]
+        places = [part * sizes[0] + i for part, held in enumerate(sizes) for i in range(held)]
+        found.append(places if places and places[-1] >= size else None)
+    return found
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -98,19 +113,19 @@ def layout_of(tensor: Any) -> Layout:
     """The tensor's layout, or `ValueError` if it cannot be updated where it lies."""
     if not is_dtensor(tensor):
         return Layout(tensor.shape)
-    mesh = tensor.device_mesh
-    if mesh.get_coordinate() is None:
-        raise ValueError("this rank is not in its device mesh")
-    order = [index for index in _cutting_order(tensor) if mesh.size(index) > 1]
-    layout = Layout(
-        tensor.shape,
-        axes=[mesh_axis(mesh, index) for index in order],
-        dims=[tensor.placements[index].dim % tensor.ndim for index in order],
-    )
+    layout = _layout(tensor.shape, tensor.device_mesh, tensor.placements)
     held, expected = tuple(local(tensor).shape), box_shape(layout.box)
     if held != expected:
         raise ValueError(f"this rank's shard has shape {held}, where torch.chunk gives {expected}")
     return layout
+
+
+def _layout(shape: Sequence[int], mesh: Any, placements: Any) -> Layout:
+    if mesh.get_coordinate() is None:
+        raise ValueError("this rank is not in its device mesh")
+    order = [index for index in _cutting_order(mesh, placements) if mesh.size(index) > 1]
+    dims = [placements[index].dim % len(shape) for index in order]
+    return Layout(shape, [mesh_axis(mesh, index) for index in order], dims)
 
 
 def mesh_axis(mesh: Any, index: int) -> Axis:
@@ -118,10 +133,10 @@ def mesh_axis(mesh: Any, index: int) -> Axis:
     return Axis(group, group.group_name, mesh.size(index), position, mesh.device_type)
 
 
-def _cutting_order(tensor: Any) -> list[int]:
+def _cutting_order(mesh: Any, placements: Any) -> list[int]:
     """The mesh axes that shard the tensor, in the order in which they cut it."""
     order: list[int] = []
-    for index, placement in reversed(list(enumerate(tensor.placements))):
+    for index, placement in reversed(list(enumerate(placements))):
         if placement.is_replicate():
             continue
         if not hasattr(placement, "dim"):
@@ -129,11 +144,11 @@ def _cutting_order(tensor: Any) -> list[int]:
         # FSDP over tensor parallelism is "strided": it cuts what the later axes have cut already.
         stride, place = getattr(placement, "split_factor", 1), 0
         while stride > 1 and place < len(order):
-            if tensor.placements[order[place]].dim == placement.dim:
-                stride /= tensor.device_mesh.size(order[place])
+            if placements[order[place]].dim == placement.dim:
+                stride /= mesh.size(order[place])
             place += 1
         if stride != 1:
-            raise ValueError(f"the shards of {tensor.placements} are not whole blocks")
+            raise ValueError(f"the shards of {placements} are not whole blocks")
         order.insert(place, index)
     return order
 
@@ -167,16 +182,20 @@ def placement_beside(param: Any, dims: set[int]) -> Any:
     )
 
 
-def empty_beside(
-    param: Any, dims: set[int], shape: tuple[int, ...], dtype: torch.dtype | None
-) -> Tensor:
-    """A DTensor of `shape`, placed by `placement_beside`."""
-    whole = layout_of(param)
-    cuts = [(axis, dim) for axis, dim in zip(whole.axes, whole.dims, strict=True) if dim in dims]
-    part = box_shape(Layout(shape, [axis for axis, _ in cuts], [dim for _, dim in cuts]).box)
+def placement_across(param: Any) -> Any:
+    """For a stack of matrices: the first axis that shards `param` cuts rows, the next columns."""
+    kinds, mesh, dims = sys.modules[type(param).__module__], param.device_mesh, [2, 1]
+    cuts = [not cut.is_replicate() and mesh.size(i) > 1 for i, cut in enumerate(param.placements)]
+    return mesh, tuple(
+        kinds.Shard(dims.pop()) if cut and dims else kinds.Replicate() for cut in cuts
+    )
+
+
+def empty_beside(param: Any, placement: Any, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    """A DTensor of `shape` with this placement, on the device of `param`."""
     sharded = type(param).from_local(
-        torch.empty(part, dtype=dtype, device=param.device),
-        *placement_beside(param, dims),
+        torch.empty(box_shape(_layout(shape, *placement).box), dtype=dtype, device=param.device),
+        *placement,
         run_check=False,
         shape=torch.Size(shape),
         stride=torch.empty(shape, device="meta").stride(),
@@ -184,12 +203,17 @@ def empty_beside(
     return sharded.to(param.device)  # FSDP may keep it off the mesh's device
 
 
+def whole_of(tensor: Any) -> Tensor:
+    """All of a DTensor, on its mesh's device, since an offloaded one cannot be sent as it lies."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_dtensor(tensor) else tensor
+
+
 def copy_between(target: Tensor, source: Any) -> Tensor:
     """`target.copy_(source)` for any two layouts. Only a change of sharding communicates."""
     if placement_of(target) == placement_of(source):
         part = local(source)
     else:
-        whole = source.full_tensor() if is_dtensor(source) else source
+        whole = whole_of(source)
         part = whole.expand(target.shape)[layout_of(target).box]
     local(target).copy_(part)
     return target

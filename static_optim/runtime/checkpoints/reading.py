@@ -1,6 +1,7 @@
 """Checking a whole state dict against an optimizer, before anything is loaded."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ _TORCH_STATE = {
     *("max_exp_avg_sq", "mu", "mu_product", "prev", "row_var", "square_avg", "step_size", "sum"),
     "variance",
 }
+_ABSENT = object()  # in place of the saved form of an empty group
 
 
 class AnotherAlgorithm(ValueError):
@@ -46,7 +48,7 @@ class AnotherAlgorithm(ValueError):
 def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
     """Check all of `state_dict` against the optimizer, and change neither."""
     groups, mixture = store.groups, store.surveyor.mixture
-    saved_groups = _part(state_dict, "param_groups", list | tuple)
+    saved_groups = _lined_up(_part(state_dict, "param_groups", list | tuple), groups)
     # The stamps come first: another version or algorithm explains every other difference.
     for saved_group, group in zip(saved_groups, groups, strict=False):
         if isinstance(saved_group, Mapping) and "saved_by" in saved_group:
@@ -61,8 +63,14 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
             + (f"; they were saved by {', '.join(map(str, authors))}" if authors else "")
         )
 
+    pairs = list(zip(groups, saved_groups, strict=True))
+    saved_groups = [group for group in saved_groups if group is not _ABSENT]
     checkpoint, adjusted = Checkpoint(), _adjusted_options(saved_groups)
-    for index, (group, saved_group) in enumerate(zip(groups, saved_groups, strict=True)):
+    for index, (group, saved_group) in enumerate(pairs):
+        if saved_group is _ABSENT:
+            common = {key: x for key, x in adjusted.items() if not isinstance(x, str)}
+            checkpoint.groups.append(SavedGroup(common, []))
+            continue
         if not isinstance(saved_group, Mapping):
             raise ValueError(f"its group {index} is a {type(saved_group).__name__}, not a dict")
         saved_group = _in_order_of(group, saved_group)
@@ -88,6 +96,23 @@ def read(store: Store, state_dict: Mapping[str, Any]) -> Checkpoint:
         checkpoint.counters = {"global_step": max(steps, default=0), "skipped_steps": 0}
     checkpoint.counters[RECENT_NORMS] = _recent_norms(saved_groups[0] if saved_groups else {})
     return checkpoint
+
+
+def _lined_up(saved: list[Any], groups: list[ParamGroup]) -> list[Any]:
+    """A saved group for each live one, if only their empty groups differ."""
+    filled = [
+        group for group in saved if not isinstance(group, Mapping) or group.get("params") != []
+    ]
+    if len(saved) == len(groups) or len(filled) != sum(bool(group.params) for group in groups):
+        return saved
+    if len(saved) > len(groups) and all("initial_lr" in x for x in saved if isinstance(x, Mapping)):
+        warnings.warn(
+            f"This checkpoint's scheduler had {len(saved)} groups, some of them empty, and the "
+            f"optimizer has {len(groups)}. To load the state of one of torch's schedulers too, "
+            "build Hybrid with attach(model, keep_empty_groups=True).",
+            stacklevel=4,
+        )
+    return [filled.pop(0) if group.params else _ABSENT for group in groups]
 
 
 def _in_order_of(group: ParamGroup, saved: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -66,7 +66,7 @@ def _groups(store: Store, stateful: set[Tensor], counts: dict[str, Tensor]) -> l
     keys, aliases, saved = _positions(store), store.aliases, []
     entries = [held for key, held in store.state.items() if isinstance(key, Tensor)]
     initial = all(is_initial(held) or STEP not in held for held in entries)
-    for index, group in enumerate(store.groups):
+    for index, group in enumerate(store.surveyor.mixture.saved_groups(store.groups)):
         terms = store.surveyor.terms(index, group)
         # Tells a frozen parameter from one whose state has been lost. It is text because
         # torch.distributed.checkpoint takes sequences apart, and so loses an empty one.

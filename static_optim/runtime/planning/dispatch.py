@@ -11,10 +11,11 @@ from torch import Tensor
 
 from static_optim import torch_private
 from static_optim.backends import halves
-from static_optim.backends.dtensor import shards, sharing
+from static_optim.backends.dtensor import shards, sharing, stages
 from static_optim.backends.dtensor.collectives import gather
-from static_optim.backends.dtensor.layout import layout_of, local
+from static_optim.backends.dtensor.layout import layout_of, local, placement_of
 from static_optim.backends.lists import ListRunner, LiteralRunner
+from static_optim.backends.owning import OwningRunner, can_own
 from static_optim.backends.packed import PackedRunner
 from static_optim.backends.plain import GatheringRunner, PlainRunner, UntracedRunner
 from static_optim.backends.sliced import SlicedRunner
@@ -34,7 +35,10 @@ from static_optim.runtime.platforms import platform_of
 # The most elements in a bucket, which bounds the scratch memory
 STACKED = 2**27
 LISTED = 2**20  # in eager lists, whose every temporary has the bucket's size
+OWNED = 2**25  # for each rank, which then holds all their state and temporaries
 TINY = 2**14  # below this, calling an operator on the CPU costs more than its work
+
+_OWNED = "one rank gathers its state and takes its whole step"
 
 
 class Mode(enum.Enum):
@@ -82,6 +86,8 @@ def choose(
     try:
         _require_kernels(slot, backend, mode, device, checks_machine=elsewhere is None)
         lowerings = _cuda().primitives()
+        if backend == "auto" and _owned_program(slot, lowerings, device):
+            raise Unsupported(_OWNED)
         program = _program(slot, lowerings + _cuda().IN_KERNELS, device)
         strides = _cuda().check(slot, program)
     except Unsupported as obstacle:
@@ -125,6 +131,10 @@ def _choose_operators(
     slot: Slot, backend: Backend, mode: Mode, device: torch.device, lowerings: Lowerings
 ) -> tuple[Choice, list[str]]:
     is_cut = bool(layout_of(slot.param).axes)
+    if whole := _owned_program(slot, lowerings, device):
+        key = slot.settings, slot.algorithm, slot.param.device, placement_of(slot.param)
+        limit: float = OWNED * len(layout_of(slot.param).boxes)
+        return Choice(OwningRunner, whole, (*key, slot.param.shape), limit), [_OWNED]
     try:
         program = _program(slot, lowerings, device)
     except Unsupported as obstacle:
@@ -156,6 +166,19 @@ def _choose_operators(
     return Choice(PlainRunner, None if program.outputs else program), note
 
 
+def _owned_program(slot: Slot, lowerings: Lowerings, device: torch.device) -> Program | None:
+    """The program of whole tensors, if one rank is to run it for all that share the parameter."""
+    if not (slot.divided and layout_of(slot.param).axes):
+        return None
+    try:
+        program = trace(slot, lowerings, device)
+    except Unsupported:
+        return None
+    if not can_own(slot, program):
+        return None
+    return program if slot.replicas is None else sharing.among_replicas(program, slot.replicas)
+
+
 def _takes_a_stack(node: Node) -> bool:
     """Whether a batched function gets several matrices from one parameter."""
     first = node.operands[0]
@@ -175,6 +198,8 @@ def _program(slot: Slot, lowerings: Lowerings, device: torch.device) -> Program:
         program = trace(slot, lowerings, device, by_shape=True)
     if slot.replicas is not None:
         program = sharing.among_replicas(program, slot.replicas)
+    if slot.stages is not None:
+        program = stages.with_totals_across(program, slot.stages)
     return shards.on_shards(program, slot) if is_cut else program
 
 
@@ -279,6 +304,7 @@ _OPERATOR_RUNNERS = (
     GatheringRunner,
     ListRunner,
     LiteralRunner,
+    OwningRunner,
     PackedRunner,
     PlainRunner,
     SlicedRunner,

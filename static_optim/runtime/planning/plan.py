@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
-from static_optim.backends.dtensor.layout import local, placement_of
+from static_optim.backends.dtensor.layout import Axis, local, placement_of
+from static_optim.backends.dtensor.stages import summed
 from static_optim.backends.halves import sums_in_float32
 from static_optim.backends.packed import runnable
 from static_optim.options import Configuration
@@ -37,6 +38,7 @@ class Blueprint(NamedTuple):
     slots: list[Slot]
     idle: list[Tensor]
     options: Configuration
+    stages: Axis | None  # the ranks that hold the rest of the model
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Plan:
     """
 
     def __init__(self, blueprint: Blueprint, tracing: Tracing) -> None:
-        groups, self.settings, self.clip, slots, self.idle, self.options = blueprint
+        groups, self.settings, self.clip, slots, self.idle, self.options, self.stages = blueprint
         self.groups, self.slots, self._tracing = list(groups), slots, tracing
         # Traced code reads these. It would be guarded on the clip's value if it read the options.
         self.backend, self.skips_nonfinite = self.options.backend, self.options.skips_nonfinite
@@ -212,7 +214,7 @@ class Plan:
             for slot in self.slots
         ]
         settings = [each.key() for each in (*groups, self.clip) if each is not None]
-        return tuple(settings), tuple(slots), sums_in_float32()
+        return tuple(settings), tuple(slots), self.stages, sums_in_float32()
 
     def apply(self, gradients: Gradients, control: Control, job: Job = STEP_JOB) -> None:
         """Run the job's rule on each slot that has a gradient."""
@@ -223,6 +225,16 @@ class Plan:
 
     def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
         """The squared norm of the multiplied gradients, or None if there are none."""
+        return self.over_stages(self._own_squares(gradients, control), control)
+
+    def over_stages(self, share: Tensor | None, control: Control) -> Tensor | None:
+        """The sum of this share and those of the ranks that hold the rest of the model."""
+        if self.stages is None:
+            return share
+        nothing = control.clock.count.new_zeros((), dtype=torch.float32)
+        return summed(nothing if share is None else share, self.stages)
+
+    def _own_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
         terms = [x for each in self.schedules(MEASURE) for x in each.sums(gradients, control)]
         return sum_of(terms) if len(terms) > 0 else None
 
@@ -230,8 +242,8 @@ class Plan:
         return [list(range(len(self.slots)))]
 
     def on_any_rank(self, flag: Tensor) -> Tensor:
-        """Whether the flag is set on any of the ranks that share the parameters."""
-        return flag
+        """Whether the flag is set on any of the ranks that share the model."""
+        return flag if self.stages is None else summed(flag.float(), self.stages) != 0
 
     def paths(self, device: torch.device | None) -> list[Path]:
         return [dispatch.choose(slot, self.backend, Mode.EAGER, device)[1] for slot in self.slots]

@@ -1,5 +1,6 @@
 """The refusals that take a look at a rule's program."""
 
+from static_optim.backends.dtensor.stages import totals_of
 from static_optim.program.graph import Unsupported
 from static_optim.program.slots import Slot
 from static_optim.program.tracing import trace
@@ -34,6 +35,15 @@ def check(member: Member, slot: Slot) -> None:
             lack = "direction" if name == "cautious" else "direction with a decoupled weight decay"
             problem = f"{name}=True would have no effect, since the rule has no {lack}"
             raise member.refusal(ValueError(problem))
+
+
+def check_part_of_model(slots: list[Slot], measures_norm: bool) -> None:
+    """Under torch's ZeRO: raise `RuntimeError` if a step needs the other ranks' parameters."""
+    if measures_norm or any(map(totals_of, slots)):
+        raise RuntimeError(
+            "This step takes sums over all parameters, and ZeroRedundancyOptimizer has given this "
+            "rank only some. Call zero.optim.span_ranks(zero.process_group) first."
+        )
 
 
 def _masks(member: Member) -> tuple[str, ...]:

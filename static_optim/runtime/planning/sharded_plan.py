@@ -86,12 +86,12 @@ class ShardedPlan(Plan):
             torch_private.increment_versions([p for p in self._dtensors if p.grad is not None])
 
     def on_any_rank(self, flag: Tensor) -> Tensor:
-        return sum_over_ranks([flag.float()], [self._mesh_axes])[0] != 0
+        return super().on_any_rank(sum_over_ranks([flag.float()], [self._mesh_axes])[0] != 0)
 
     def _measured_apart(self) -> list[list[int]]:
         return self._norm_indices
 
-    def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
+    def _own_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
         shares = []
         for position, schedule in enumerate(self.schedules(MEASURE)):
             # Every rank sends a number of the same type, whichever gradients it has.

@@ -65,8 +65,8 @@ def allocate(spec: State, param: Tensor, value: float | Tensor) -> Tensor:
     shape = stored_shape(spec, param)
     if spec.shape is None and param.device.type in ("cpu", "cuda", "meta"):
         return assign(torch.empty_like(param, dtype=spec.dtype, requires_grad=False), value)
-    if (dims := _sharded_dims(spec, param)) is not None:
-        return assign(layout.empty_beside(param, dims, shape, spec.dtype), value)
+    if (placement := _placement(spec, param)) is not None:
+        return assign(layout.empty_beside(param, placement, shape, spec.dtype), value)
     # A tensor made on a lazy device would be part of the first graph, which then compiles twice.
     return assign(torch.empty(shape, dtype=spec.dtype, device="cpu"), value).to(param.device)
 
@@ -85,9 +85,7 @@ def assign(target: Tensor, value: float | Tensor) -> Tensor:
 
 
 def _is_placed(value: Any, spec: State, param: Tensor) -> bool:
-    dims = _sharded_dims(spec, param)
-    expected = None if dims is None else layout.placement_beside(param, dims)
-    return isinstance(value, Tensor) and layout.placement_of(value) == expected
+    return isinstance(value, Tensor) and layout.placement_of(value) == _placement(spec, param)
 
 
 def _fits(value: Tensor, spec: State, param: Tensor) -> bool:
@@ -98,6 +96,14 @@ def _fits(value: Tensor, spec: State, param: Tensor) -> bool:
     if spec.shape is not None:
         return value.is_contiguous()
     return not is_dense(param) or same_order(value, param)
+
+
+def _placement(spec: State, param: Tensor) -> Any:
+    """The mesh and the placements of the state, or None if it is an ordinary tensor."""
+    if spec.divided and layout.is_dtensor(param):
+        return layout.placement_across(param)
+    dims = _sharded_dims(spec, param)
+    return None if dims is None else layout.placement_beside(param, dims)
 
 
 def _sharded_dims(spec: State, param: Tensor) -> set[int] | None:

@@ -19,6 +19,7 @@ from static_optim.rules.ranges import POSITIVE, checked_number
 from static_optim.rules.state import RESIDUALS, STEP, State
 from static_optim.rules.widths import WIDTH_RATIO
 from static_optim.runtime.platforms import PlatformOf
+from static_optim.runtime.store import wrappers
 from static_optim.runtime.store.allocation import check_shapes, stored_shape
 from static_optim.runtime.store.groups import ParamGroup
 from static_optim.runtime.store.protocols import Mixture, StateExtension
@@ -74,6 +75,7 @@ class Surveyor:
     Attributes:
         options: As the optimizer was built. Groups may override them.
         given_shapes: Those of the parameters that have come through `add_param_group`.
+        wrapper: What has built the optimizer on this rank's part of the model, if anything.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class Surveyor:
         self.options, self.mixture = options, mixture
         self.extensions, self.platform_of = extensions, platform_of
         self.given_shapes: set[torch.Size] = set()
+        self.wrapper = wrappers.building_wrapper()
 
     # Groups
 
@@ -160,6 +163,8 @@ class Surveyor:
 
     def hidden_sharder(self, param: Tensor) -> str | None:
         """The wrapper, if any, that has cut the parameter into shards without marking them."""
+        if self.wrapper == wrappers.XLA_ZERO:
+            return self.wrapper
         # DeepSpeed puts unmarked vectors in the groups, each a stretch of many parameters.
         swapped_in = type(param) is Tensor and param.shape not in self.given_shapes
         if swapped_in and param.ndim == 1 and "deepspeed" in sys.modules:
@@ -183,6 +188,7 @@ class Surveyor:
             algorithm=terms.algorithm,
             task=task._replace(anchors=anchors, coded=coded_in(specs), parts=terms.parts),
             shared=tuple(key for key, spec in specs.items() if spec.shared),
+            divided=tuple(key for key, spec in specs.items() if spec.divided),
         )
         for extension in self.extensions:
             extension.describe(slot, state)
@@ -214,7 +220,7 @@ def will_train(param: Tensor) -> bool:
 
 
 def cannot_see(what: str, sharder: str) -> ValueError:
-    instead = "SPMD" if sharder.startswith("Xla") else "fully_shard"
+    instead = "SPMD" if "xla" in sharder.lower() else "fully_shard"
     return ValueError(f"{what} cannot see across the shards of {sharder}: use {instead}")
 
 

@@ -37,6 +37,9 @@ class Mixture(Protocol):
     def amend_saved(self, group: Group, settings: dict[str, Any]) -> None:
         """Correct the settings that a group is about to load, or raise `ValueError`."""
 
+    def saved_groups(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        """The groups that a checkpoint lists, which may include empty ones that have left."""
+
     def pickled(self) -> dict[str, Any]:
         """What a copy of the optimizer needs to build the mixture again."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from static_optim.backends.dtensor.layout import is_dtensor
+from static_optim.backends.dtensor.layout import whole_of
 from static_optim.options import Configuration
 from static_optim.rules import codes
 from static_optim.rules.curve import at_start
@@ -126,9 +126,9 @@ def converted(
     """The tensors of `specs` that `saved` has in another storage. Each is made in its turn."""
     theirs = as_saved(specs, saved, param)
     for name in [name for name in theirs if name not in specs and not name.endswith(SCALES)]:
-        value, base = _whole(saved[name]), name.removesuffix(CODES)
+        value, base = whole_of(saved[name]), name.removesuffix(CODES)
         if base == RESIDUAL:
-            weight = _whole(param.detach()).to(value.device)
+            weight = whole_of(param.detach()).to(value.device)
             own = RESIDUAL if name == RESIDUAL_CODES else RESIDUAL_CODES
             yield own, _in_pieces(_other_residual, value, weight)[0].reshape(value.shape)
         elif name in (base for base, _ in coded_in(specs)):
@@ -136,7 +136,7 @@ def converted(
             yield name + CODES, new.reshape(value.shape)
             yield name + SCALES, scales.reshape(codes.scales_shape(value.shape))
         else:
-            yield base, codes.decode(str(theirs[name].holds), value, _whole(saved[base + SCALES]))
+            yield base, codes.decode(str(theirs[name].holds), value, whole_of(saved[base + SCALES]))
 
 
 def _encoded(spec: State, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -160,7 +160,3 @@ def _other_residual(residual: Tensor, weight: Tensor) -> tuple[Tensor]:
 def _in_pieces(function: Any, *tensors: Tensor) -> list[Tensor]:
     pieces = zip(*(tensor.reshape(-1).split(_PIECE) for tensor in tensors), strict=True)
     return [torch.cat(parts) for parts in zip(*(function(*each) for each in pieces), strict=True)]
-
-
-def _whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
