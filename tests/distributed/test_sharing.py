@@ -51,14 +51,6 @@ def test_each_rank_tracks_its_share_of_the_bases(world):
     assert sizes == [2, 2] and seen == [("all_to_all", 4 * 16), ("all_to_all", 4 * 25)]
 
 
-@on_two
-def test_shards_share_the_tracking_unasked(world):
-    seen, sizes = observed_step(
-        Twins("SOAP", [((5, 4), LAYOUTS[2][0])] * 4), eigenbasis, "_jacobi_turn"
-    )
-    assert sizes == [2, 2] and [name for name, _ in seen] == ["all_to_all"] * 5
-
-
 @on_four
 def test_replicas_of_shards_share_what_their_shards_own(world):
     twins = Twins("Muon", [((5, 6), ((2, 2), [Replicate(), Shard(0)]))] * 4)

@@ -196,6 +196,20 @@ def test_the_shards_of_xlas_own_fsdp_are_refused_where_a_norm_is_needed():
             getattr(static_optim, name)(model.parameters(), **options)
 
 
+def test_the_slices_of_xlas_zero_are_refused_where_a_whole_tensor_is_needed():
+    from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
+
+    def built(name, ranks=(0, 1), **options):
+        params = torch.nn.Linear(8, 16, bias=False).to("xla").parameters()
+        sharding = dict(grad_clipping=False, sharding_groups=[list(ranks)])
+        return ZeroRedundancyOptimizer(params, getattr(static_optim, name), **sharding, **options)
+
+    assert built("AdamW").base_optimizer.paths() and built("Muon", [0]).base_optimizer.paths()
+    for name in ("Muon", "Lamb", "Adafactor", "AdamW"):
+        with pytest.raises(ValueError, match="torch_xla's ZeroRedundancyOptimizer"):
+            built(name, **dict(max_grad_norm=1.0) if name == "AdamW" else {})
+
+
 def test_a_state_dict_from_before_training_stays_as_it_was():
     training = Training(subject_of("AdamW", steps=2), "xla")
     initial = training.optimizer.state_dict()
