@@ -69,9 +69,10 @@ def _flattened(operand: Any) -> Callable[[], Any]:
     if isinstance(operand, list):
         restorers = [_flattened(each) for each in operand]
         return lambda: [restore() for restore in restorers]
-    if not isinstance(operand, Tensor) or operand.ndim < 2:
+    if not isinstance(operand, Tensor):
         return lambda: operand
-    shape, flat = list(operand.shape), operand.reshape(-1)
+    # `torch.cond` refuses two views of one tensor, such as a stack's. Inductor drops the clone.
+    shape, flat = list(operand.shape), operand.reshape(-1).clone()
     return lambda: flat.view(shape)
 
 

@@ -58,7 +58,7 @@ class Recipe:
             if routes and not self.groups:
                 optimizer = self.algorithm(twin, **self.arguments)  # type: ignore[arg-type]
             else:
-                optimizer = self.algorithm(self._grouped(named), **self.arguments)
+                optimizer = self.algorithm(grouped(named, self.groups), **self.arguments)
                 if routes:
                     optimizer.attach(twin)  # type: ignore[attr-defined]
         mixture = optimizer._engine.mixture
@@ -75,17 +75,21 @@ class Recipe:
             algorithm._check_as_role(group)
         return optimizer, names
 
-    def _grouped(self, params: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-        """The first glob that matches wins. What none matches is in a last group."""
-        left, groups = dict(params), []
-        for group in self.groups:
-            globs = [group["params"]] if isinstance(group["params"], str) else group["params"]
-            for glob in (glob for glob in globs if not any(fnmatchcase(n, glob) for n in params)):
+
+def grouped(
+    params: Mapping[str, Tensor], groups: Sequence[Mapping[str, Any]], is_part: bool = False
+) -> list[dict[str, Any]]:
+    """The first glob that matches wins, and the rest are a last group. A part may have no match."""
+    left, filled = dict(params), []
+    for group in groups:
+        globs = [group["params"]] if isinstance(group["params"], str) else group["params"]
+        for glob in () if is_part else globs:
+            if not any(fnmatchcase(name, glob) for name in params):
                 raise ValueError(f"{glob!r} matches no parameter; names look like {[*params][:3]}")
-            names = [name for name in left if any(fnmatchcase(name, glob) for glob in globs)]
-            groups.append({**group, "params": list(map(left.pop, names)), "param_names": names})
-        rest = {"params": list(left.values()), "param_names": list(left)}
-        return [*groups, rest] if left else groups
+        names = [name for name in left if any(fnmatchcase(name, glob) for glob in globs)]
+        filled.append({**group, "params": list(map(left.pop, names)), "param_names": names})
+    rest = {"params": list(left.values()), "param_names": list(left)}
+    return [*filled, rest] if left else filled
 
 
 def _twin(model: nn.Module, params: Tensors) -> nn.Module:

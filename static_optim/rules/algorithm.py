@@ -197,6 +197,8 @@ def direction_of(
 def checked_settings(algorithm: type[Algorithm], group: Group, where: str) -> dict[str, Any]:
     """Validate a group, and return its ranged settings as plain floats."""
     try:
+        if "lr" not in algorithm.ranges:
+            raise ValueError('the class must give "lr" a range in its `ranges`')
         numbers = {
             name: checked(name, group.get(name), allowed)
             for name, allowed in algorithm.ranges.items()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -78,7 +79,9 @@ def test_two_stages_by_two_shards_equal_one_process(world, name):
     train_alone(single, reference)
 
     place, shard = mesh.get_coordinate()
-    optimizer = optimizer_for(name, [fully_shard(model[place], mesh=mesh["tp"])], max_grad_norm=0.05)
+    optimizer = optimizer_for(
+        name, [fully_shard(model[place], mesh=mesh["tp"])], max_grad_norm=0.05
+    )
     optimizer.span_ranks(mesh.get_group(0))
     train_pipeline(model, [place], optimizer, mesh.get_group(0), (shard, 2))
     assert_same_weights([model[place]], [single[place]])
@@ -172,10 +175,11 @@ def test_a_scaler_skips_on_every_stage(world):
 
 @on_two
 @pytest.mark.parametrize("path", ["auto", "compiled"])
-def test_a_stage_without_gradients_still_joins_the_sums(world, path):
+def test_a_stage_without_gradients_joins_the_sums_and_learns_the_shared_numbers(world, path):
+    warnings.filterwarnings("ignore", "No parameter has a gradient")
     halves = Halves("Prodigy", max_grad_norm=1.0)
     take = compile_counted(halves.optimizer.step)[0] if path == "compiled" else None
-    for values in ((1.0, 2.0), (3.0, 1.0), (1.0, None), (2.0, 1.0)):
+    for values in ((1.0, 2.0), (3.0, 1.0), (1.0, None), (None, None), (2.0, 1.0)):
         halves.step(*values, take=take)
 
 

@@ -10,6 +10,7 @@ from tests.distributed.common import assert_same_run, whole
 from tests.distributed.ranks import ranks_of
 from tests.distributed.test_models import (
     CLOSE,
+    EXACT,
     Model,
     contents,
     optimizer_for,
@@ -31,6 +32,7 @@ def save_on_two(name, folder, flat=False, **options):
     optimizer = torchs_adamw(model) if name == "torch" else optimizer_for(name, model, **options)
     train(model, optimizer, range(2), part)
     dcp.save(contents(model, optimizer, flatten_optimizer_state_dict=flat), checkpoint_id=folder)
+    return optimizer
 
 
 def switched(name, folder, strategy, world, **options):
@@ -67,11 +69,11 @@ def test_a_run_goes_on_with_other_shards(tmp_path, saved_by, name, flat, strateg
 @on_two
 @pytest.mark.parametrize(("saved", "live"), [(torch.int8, None), (None, torch.int8)])
 def test_shards_change_their_storage(world, tmp_path, saved, live):
-    save_on_two("AdamW", tmp_path, state_dtype=saved)
-    model, optimizer, part = switched("AdamW", tmp_path, "fsdp", world, state_dtype=live)
-    train(model, optimizer, range(2, 4), part)
-    expected = single_run("AdamW", 4).param_groups[0]["params"]
-    torch.testing.assert_close([whole(p) for p in model.parameters()], expected, rtol=0, atol=4e-3)
+    first = save_on_two("AdamW", tmp_path, state_dtype=saved)
+    model, optimizer, _ = switched("AdamW", tmp_path, "fsdp", world, state_dtype=live)
+    expected = optimizer_for("AdamW", model, state_dtype=live)
+    expected.load_state_dict(first.state_dict())
+    assert_same_run(optimizer, expected, **EXACT)
 
 
 @on_two

@@ -71,6 +71,28 @@ def test_periodic_work_follows_its_count_through_a_skipped_step(path, clock):
     assert seen == [2, 2, 2, 2, 8, 8, 8, 14]
 
 
+@every_path
+def test_periodic_work_may_start_from_a_batched_product(path):
+    def rule(param, grad, state, hp):
+        square = grad @ grad
+        held = every(2, hp["global_step"], lambda: square.tanh() * hp["lr"], state["held"])
+        return param - square, {"held": held}
+
+    params = parameters([(4, 4)] * 2)
+    optimizer, step = on_path(path, with_rule(rule, held=State()), params, lr=0.5)
+    set_gradients(params, 0)
+    step()
+    for param in params:
+        expected = (param.grad @ param.grad).tanh() / 2
+        torch.testing.assert_close(optimizer.state[param]["held"], expected)
+
+
+def test_a_class_without_a_range_for_its_rate_is_told_so():
+    forgetful = type("Forgetful", (with_rule(lambda param, *_: (param, {})),), {"ranges": {}})
+    with pytest.raises(ValueError, match='Forgetful.*give "lr" a range'):
+        forgetful(parameters())
+
+
 def test_work_that_is_not_due_is_not_done():
     def rule(param, grad, state, hp):
         return param, {"held": every(3, hp["global_step"], lambda: grad @ grad, state["held"])}

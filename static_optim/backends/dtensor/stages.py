@@ -26,7 +26,8 @@ def axis_of(group: "dist.ProcessGroup", slots: list[Slot], device: torch.device)
     ranks, rank = set(dist.get_process_group_ranks(group)), dist.get_rank()
     meshes = {slot.param.device_mesh for slot in slots if is_dtensor(slot.param)}  # type: ignore[attr-defined]
     overlaps = any(ranks & set(mesh.mesh.flatten().tolist()) != {rank} for mesh in meshes)
-    own = sorted({(slot.algorithm.__name__, n) for slot in slots if (n := totals_of(slot))})
+    needs = {(slot.algorithm.__name__, totals_of(slot), slot.shared) for slot in slots}
+    own = sorted(need for need in needs if any(need[1:]))
     found: list[Any] = [None] * len(ranks)
     with on_device(device):
         dist.all_gather_object(found, (own, overlaps), group)
@@ -36,7 +37,7 @@ def axis_of(group: "dist.ProcessGroup", slots: list[Slot], device: torch.device)
             "the group that has one rank of each pipeline stage"
         )
     if any(theirs != own for theirs, _ in found):
-        names = sorted({name for theirs, _ in found for name, _ in theirs})
+        names = sorted({name for theirs, _ in found for name, *_ in theirs})
         raise ValueError(
             f"{names} take sums over all parameters, so every rank must have some of theirs"
         )
@@ -58,6 +59,13 @@ def totals_of(slot: Slot) -> int:
 def summed(value: Tensor, axis: Axis) -> Tensor:
     """In float64, so that ranks whose parameters have other dtypes send the same."""
     return sum_over_ranks([value.double()], [(axis,)])[0].to(value.dtype)
+
+
+def of_active_ranks(values: Tensor, is_active: bool, axis: Axis) -> Tensor:
+    """The values that all active ranks hold, or this rank's own if none is active."""
+    offered = values.double() if is_active else torch.full_like(values.double(), -torch.inf)
+    found = sum_over_ranks([offered], [(axis,)], "MAX")[0].to(values.dtype)
+    return torch.where(found == -torch.inf, values, found)
 
 
 @functools.lru_cache(maxsize=1024)

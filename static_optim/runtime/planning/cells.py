@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from static_optim.backends.dtensor.layout import Axis
+from static_optim.backends.dtensor.stages import of_active_ranks
 from static_optim.program.slots import Slot
 
 
@@ -26,7 +28,9 @@ class Cells:
             counts[slot.pack] = counts.get(slot.pack, -1) + 1
             self.rows.append(counts[slot.pack])
             sharers.setdefault(slot.algorithm, []).append(index)
-        self.sharers = [own for own in sharers.values() if any(slots[i].shared for i in own)]
+        # In an order that ranks with different parameters agree on
+        ordered = [sharers[each] for each in sorted(sharers, key=lambda each: each.__name__)]
+        self.sharers = [kept for own in ordered if (kept := [i for i in own if slots[i].shared])]
 
     def one(self, index: int, name: str) -> Tensor:
         slot = self.slots[index]
@@ -62,6 +66,17 @@ class Cells:
             for index in indices if len(active) > 0 else ():
                 for name in self.slots[index].shared if grads[index] is None else ():
                     self.one(index, name).copy_(self.one(active[0], name))
+
+    def copy_shared_to_idle_ranks(self, grads: Sequence[Tensor | None], stages: Axis) -> None:
+        """The same for a rank none of whose slots had one. All the ranks must call this."""
+        for indices in self.sharers:
+            active = [index for index in indices if grads[index] is not None]
+            names, source = self.slots[indices[0]].shared, (active + indices)[0]
+            own = torch.cat([self.one(source, name).reshape(1) for name in names])
+            latest = of_active_ranks(own, len(active) > 0, stages)
+            for index in indices if len(active) == 0 else ():
+                for place, name in enumerate(names):
+                    self.one(index, name).copy_(latest[place])
 
     def _is_in_pack(self, index: int) -> bool:
         pack = self.slots[index].pack

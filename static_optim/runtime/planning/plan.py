@@ -222,6 +222,8 @@ class Plan:
             schedule.run(gradients, control)
         if not gradients.regular:
             self.cells.copy_shared_to_idle(gradients.tensors)
+        if self.stages is not None and job.name == STEP_JOB.name:
+            self.cells.copy_shared_to_idle_ranks(gradients.tensors, self.stages)
 
     def sum_of_squares(self, gradients: Gradients, control: Control) -> Tensor | None:
         """The squared norm of the multiplied gradients, or None if there are none."""
