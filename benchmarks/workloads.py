@@ -13,10 +13,10 @@ def _gpt2() -> Shapes:
     return [(50257, d), (1024, d), *(attention + mlp) * 12, (d,), (d,)]
 
 
-def _llama1b() -> Shapes:
-    d, kv, hidden = 2048, 512, 8192
+def llama(d: int, kv: int, hidden: int, layers: int) -> Shapes:
+    """With a head that is tied to the embedding."""
     layer = [(d, d), (kv, d), (kv, d), (d, d), (hidden, d), (hidden, d), (d, hidden), (d,), (d,)]
-    return [(128256, d), *layer * 16, (d,)]
+    return [(128256, d), *layer * layers, (d,)]
 
 
 def _resnet50() -> Shapes:
@@ -36,7 +36,7 @@ def _resnet50() -> Shapes:
 
 
 MODELS: dict[str, Shapes] = {
-    "llama1b": _llama1b(),
+    "llama1b": llama(2048, 512, 8192, layers=16),
     "gpt2": _gpt2(),
     "resnet50": _resnet50(),
     "lora": [(16, 2048), (2048, 16)] * 500,

@@ -15,8 +15,8 @@ if not torch.cuda.is_available():
 # Their pins conflict with the others', so scripts/test gives each an environment.
 collect_ignore = [
     folder
-    for folder, package in (("xla", "torch_xla"), ("torchax", "torchax"), ("cerebras", "cerebras"))
-    if importlib.util.find_spec(package) is None
+    for folder in ("xla", "torchax", "cerebras", "torchtitan")
+    if importlib.util.find_spec("torch_xla" if folder == "xla" else folder) is None
 ]
 
 

@@ -10,6 +10,7 @@ from torchtitan.components.optim import Optim, OptimizersContainer
 
 from static_optim import Hybrid, Optimizer
 from static_optim.algorithms import exported
+from static_optim.algorithms.routing import STACKED_LINEARS
 from static_optim.curvature.attachment import LayerOptimizer
 from static_optim.pure.building import grouped
 
@@ -32,6 +33,9 @@ def with_optimizer(
         raise ValueError(f"{chosen.__name__} needs whole layers, and torchtitan shards them")
     if type(optim) not in (Optim.Config, _Optim.Config):
         raise TypeError(f"{type(optim).__qualname__} has a step of its own, which would be lost")
+    if issubclass(chosen, Hybrid):  # torchtitan stacks the gate and up projections in one layer
+        routing = arguments["routing"] = dict(arguments.get("routing") or {})
+        routing.setdefault(STACKED_LINEARS, arguments.get("matrices", "muon"))
     own = _Container.Config(algorithm=chosen, groups=list(groups), arguments=arguments)
     return _Optim.Config(
         **{x.name: getattr(optim, x.name) for x in fields(optim)} | {"optimizer": own}

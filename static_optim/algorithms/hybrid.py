@@ -42,7 +42,8 @@ class Hybrid(ModelOptimizer):
         rates: A rate of their own for `"matrices"`, `"embedding"`, `"head"` or `"gains"`, which are
             all the rest. It comes before an algorithm's, and keeps its ratio likewise.
         routing: Globs of parameter names, each with the algorithm that its matches must get.
-            `"routers"`, `"adapters"`, `"position_biases"` and `"decay_rates"` match by kind.
+            `"routers"`, `"adapters"`, `"position_biases"`, `"decay_rates"` and `"stacked_linears"`
+            match by kind.
 
     >>> import torch, static_optim
     >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4))

@@ -29,6 +29,7 @@ KINDS = {
     "position_biases": re.compile(r"relative_attention_bias\.weight$"),
     "decay_rates": re.compile(r"(^|\.)A_log$"),
 }
+STACKED_LINEARS = "stacked_linears"  # a kind too. Saved checkpoints have them among the others.
 
 
 class Assignment(NamedTuple):
@@ -78,27 +79,35 @@ def route(model: nn.Module, overrides: Mapping[str, str]) -> dict[Tensor, Assign
     if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no shape yet: run the model once first")
     is_part = isinstance(model, Parts)
-    heads = [
-        x for each in (model.children() if is_part else [model]) for x in _heads(each, is_part)
-    ]
+    stages = list(model.children()) if is_part else [model]
+    heads = [head for stage in stages for head in _heads(stage, is_part)]
     uses: dict[Tensor, list[Assignment]] = {}  # a tied weight has several
-    for name, param in model.named_parameters(remove_duplicate=False):
+    for stage, name, param in _named(stages, model):
         if sharder := hidden_sharder(param):
             raise ValueError(f"{sharder} has flattened {name!r}, and matrices need their shapes")
-        layer = model.get_submodule(name.rpartition(".")[0])
+        layer = stage.get_submodule(name.rpartition(".")[0])
         use = _choose(name, param, layer, layer in heads)
         if use.role == MATRICES:
             use = use._replace(purpose=MATRICES)
-        if use.role != OTHERS and (kind := _kind_of(name, model)):
+        if use.role != OTHERS and (kind := _kind_of(name, stage)):
             use = use._replace(kind=kind, reason=f"{use.reason}, one of the {kind!r}")
         uses.setdefault(param, []).append(use)
 
     every = [use for tied in uses.values() for use in tied]
-    for glob in overrides:
+    for glob in () if is_part else overrides:  # another stage may have the match
         if not any(_matches(use, glob) for use in every):
             names = [use.name for use in every[:3]]
             raise ValueError(f"routing {glob!r} matches no parameter; names look like {names}")
     return {param: _settle(tied, overrides) for param, tied in uses.items()}
+
+
+def _named(stages: list[nn.Module], model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    """Stages keep their own names, unless those clash. Then each name begins with its stage's."""
+    for owners in (stages, [model]):
+        named = [(x, *pair) for x in owners for pair in x.named_parameters(remove_duplicate=False)]
+        if len({name for _, name, _ in named}) == len(named):
+            break
+    return named
 
 
 def warn_of_position_biases(assignments: Mapping[Tensor, Assignment]) -> None:
@@ -171,6 +180,11 @@ def _choose(name: str, param: Tensor, layer: nn.Module, is_head: bool) -> Assign
         )
     if "expert" in name.lower() or "expert" in kind:
         return Assignment(name, MATRICES, "stack of experts", stacked=True)
+    if isinstance(layer, nn.Linear):
+        reason = f"one of the {STACKED_LINEARS!r}"
+        return Assignment(
+            name, OTHERS, reason, stacked=True, kind=STACKED_LINEARS, purpose=MATRICES
+        )
     return Assignment(name, OTHERS, "neither a convolution nor experts", stacked=True)
 
 

@@ -133,7 +133,8 @@ class Splitter:
                     assignments[layer.bias] = bias._replace(
                         role=label, reason="with its weight", purpose=weight.purpose
                     )
-        for purpose in self.algorithms.rates.keys() - {x.purpose for x in assignments.values()}:
+        unused = self.algorithms.rates.keys() - {x.purpose for x in assignments.values()}
+        for purpose in () if isinstance(model, routing.Parts) else unused:
             warnings.warn(
                 f"rates[{purpose!r}] has no effect, since Hybrid finds no such parameter. A head "
                 "that is tied to the embedding has the embedding's rate.",

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -160,7 +161,7 @@ def test_attach_keeps_the_groups_with_their_tags_and_settings():
         ]
     )
     before = list(map(id, optimizer.param_groups))
-    optimizer.attach(model)
+    optimizer.attach(model, keep_empty_groups=True)
     optimizer.attach(model)
     assert list(map(id, optimizer.param_groups)) == before
     settings = {
@@ -187,6 +188,29 @@ def test_a_group_added_later_is_routed_and_the_others_keep_their_state():
     routes = {route.parameter: route.algorithm for route in optimizer.routing()}
     assert (routes["extra.weight"], routes["extra.bias"]) == ("muon", "adamw")
     assert torch.equal(optimizer.state[model.hidden.weight]["momentum_buffer"], momentum)
+
+
+def test_stages_keep_their_names_and_may_lack_what_a_setting_names():
+    def names(stages):
+        optimizer = Hybrid(stages, routing={"absent.*": "adamw"}, rates={"head": 0.1})
+        return [route.parameter for route in optimizer.routing()]
+
+    def stage(name):
+        return nn.ModuleDict({name: nn.Linear(4, 6, bias=False)})
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert names([stage("up"), stage("down")]) == ["up.weight", "down.weight"]
+        assert names([stage("up"), stage("up")]) == ["0.up.weight", "1.up.weight"]
+
+
+def test_a_linear_layer_with_a_stack_of_weights_is_a_kind():
+    model = [nn.Linear(4, 6, bias=False)]
+    model[0].weight = nn.Parameter(torch.ones(2, 6, 4))
+    (route,) = Hybrid(model).routing()
+    assert route.algorithm == "adamw" and "'stacked_linears'" in route.reason
+    (group,) = Hybrid(model, routing={"stacked_linears": "muon"}).param_groups
+    assert (group["algorithm"], group["stacked"]) == ("muon", True)
 
 
 def test_a_step_before_attach_says_what_to_do():

@@ -89,7 +89,7 @@ def test_periodic_work_may_start_from_a_batched_product(path):
 
 def test_a_class_without_a_range_for_its_rate_is_told_so():
     forgetful = type("Forgetful", (with_rule(lambda param, *_: (param, {})),), {"ranges": {}})
-    with pytest.raises(ValueError, match='Forgetful.*give "lr" a range'):
+    with pytest.raises(ValueError, match=r'Forgetful.*give "lr" a range'):
         forgetful(parameters())
 
 
