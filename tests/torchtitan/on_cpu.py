@@ -1,4 +1,4 @@
-"""What torchtitan lacks on a CPU: memory counters, flex attention's backward, and one collective."""
+"""What torchtitan lacks on a CPU: memory counters, an attention kernel and one collective."""
 
 import functools
 import os
