@@ -34,7 +34,7 @@ def test_no_name_hides_one_of_cerebrass():
     classes = family(cstorch.optim.Optimizer)
     assert len({cls.__name__.lower() for cls in classes}) == len(classes)
     added = {cls.__name__ for cls in classes if not cls.__module__.startswith("cerebras.")}
-    assert added == set(backend.__all__) - {"for_cerebras"}
+    assert added == set(backend.__all__) - {"for_cerebras", "averaged_weights"}
 
 
 @every_optimizer

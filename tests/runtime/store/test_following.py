@@ -9,12 +9,9 @@ import torch
 from torch import nn
 
 import static_optim
+from static_optim.algorithms import exported
 
-NAMES = [
-    name
-    for name in static_optim.__all__
-    if isinstance(getattr(static_optim, name), type) and name != "Optimizer"
-]
+NAMES = [*exported()]
 SETTINGS = {"SGD": dict(momentum=0.9), "SophiaG": dict(bs=4, hessian_interval=2)}
 # One of each kind of state: elementwise, scalar, factored, per layer and routed
 KINDS = ["AdamW", "ASGD", "Adafactor", "KFAC", "Hybrid"]
