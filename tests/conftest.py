@@ -13,10 +13,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 # Their pins conflict with the others', so scripts/test gives each an environment.
+NEEDED = dict(xla="torch_xla", torchax="optax", cerebras="cerebras", torchtitan="torchtitan")
 collect_ignore = [
-    folder
-    for folder in ("xla", "torchax", "cerebras", "torchtitan")
-    if importlib.util.find_spec("torch_xla" if folder == "xla" else folder) is None
+    folder for folder, package in NEEDED.items() if importlib.util.find_spec(package) is None
 ]
 
 

@@ -17,7 +17,7 @@ from tests import speed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PLATFORMS = {"xla.md": "torch_xla", "tpu.md": "torchax", "cerebras.md": "cerebras"}
+PLATFORMS = {"xla.md": "torch_xla", "tpu.md": "optax", "cerebras.md": "cerebras"}
 
 
 def code_of(page):

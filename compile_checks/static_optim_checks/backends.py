@@ -11,12 +11,12 @@ from .subject import Subject
 
 Probe = Callable[[Subject], Observation]
 
-# For each backend: the module and name of its probe, and the package that it needs.
+# For each backend: the module and name of its probe, and the packages that it needs.
 BACKENDS = {
     "compile": (".dynamo", "probe", "torch"),
     "inductor": (".dynamo", "probe_inductor", "torch"),
     "xla": (".xla", "probe", "torch_xla"),
-    "torchax": (".torchax", "probe", "torchax"),
+    "torchax": (".torchax", "probe", "torchax", "optax"),  # torch_xla brings the first alone
     "cerebras": (".cerebras", "probe", "cerebras.pytorch"),
 }
 
@@ -43,7 +43,7 @@ def load_probe(backend: str) -> Probe:
         raise ValueError(f"Unknown backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
     if missing := _what_is_missing(backend):
         raise MissingBackendError(f"The {backend} backend needs {missing}")
-    module, name, _ = BACKENDS[backend]
+    module, name, *_ = BACKENDS[backend]
     return getattr(importlib.import_module(module, __package__), name)
 
 
@@ -51,7 +51,7 @@ def _what_is_missing(backend: str) -> str | None:
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     if backend == "inductor" and not any(map(shutil.which, compilers)):
         return f"a C++ compiler, and there is no {compilers[0]}. Install one, or set CXX."
-    if not _is_installed(package := BACKENDS[backend][2]):
+    for package in (each for each in BACKENDS[backend][2:] if not _is_installed(each)):
         return (
             f"{package}, which is not installed. It pins its own torch, so in a new environment "
             f"and a checkout of static_optim, run: pip install '.[{backend}]'"

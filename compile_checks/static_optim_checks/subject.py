@@ -50,10 +50,11 @@ class Subject:
     dtype: torch.dtype | None = None
     #: The numbers of dimensions that the optimizer's parameters may have, if not any.
     ranks: range | None = None
+    takes_model: bool = field(init=False)
 
-    @property
-    def takes_model(self) -> bool:
-        return takes_model(self.factory)
+    def __post_init__(self) -> None:
+        # Now, since Cerebras's probe patches `__new__`, which can hide the class's signature.
+        object.__setattr__(self, "takes_model", takes_model(self.factory))
 
     @property
     def location(self) -> Location:
