@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torchtitan.components.checkpointer.utils import canonical_fqn
 from torchtitan.components.optim import Optim, OptimizersContainer
 
 from static_optim import Hybrid, Optimizer
 from static_optim.algorithms import exported
-from static_optim.algorithms.routing import STACKED_LINEARS
+from static_optim.algorithms.routing import KINDS, STACKED_LINEARS
 from static_optim.curvature.attachment import LayerOptimizer
 from static_optim.pure.building import grouped
 
@@ -85,7 +86,7 @@ class _Container(OptimizersContainer):
 
 
 class _Optim(Optim):
-    """Tells the optimizer which ranks hold the other stages."""
+    """Tells the optimizer which ranks hold the other stages, and checks globs against them all."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Optim.Config):
@@ -93,5 +94,13 @@ class _Optim(Optim):
 
     def __init__(self, config: Config, **others: Any) -> None:
         super().__init__(config, **others)
+        (optimizer,) = self.optimizers.optimizers
+        names = [name for group in optimizer.param_groups for name in group["param_names"]]
         if (stages := self.parallelism_context.get_optional_mesh("pp")) is not None:
-            self.optimizers.optimizers[0].span_ranks(stages.get_group())
+            optimizer.span_ranks(stages.get_group())
+            found: list[Any] = [None] * stages.size()
+            dist.all_gather_object(found, names, stages.get_group())
+            names = [name for own in found for name in own]
+        # One stage may lack a match, so only now can a misspelt glob be told.
+        routed = config.optimizer.arguments.get("routing", {}).keys() - {*KINDS, STACKED_LINEARS}
+        grouped(dict.fromkeys(names), [*config.optimizer.groups, {"params": routed}])  # type: ignore[arg-type]

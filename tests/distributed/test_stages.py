@@ -184,12 +184,16 @@ def test_a_stage_without_gradients_joins_the_sums_and_learns_the_shared_numbers(
 
 
 @on_two
-def test_spanning_costs_one_number_and_only_if_a_step_needs_it(world):
+def test_spanning_costs_a_few_numbers_and_only_if_a_step_needs_them(world):
     for options, expected in (({}, []), (dict(max_grad_norm=1.0), [("all_reduce", 1)])):
         halves = Halves("Lamb", **options)
         with collectives() as seen:
             halves.step(1.0, 2.0)
         assert seen == expected
+    prodigy = Halves("Prodigy")
+    with collectives() as seen:
+        prodigy.step(1.0, 2.0)
+    assert seen == [("all_reduce", 1), ("all_reduce", 1), ("all_reduce", 4)]
     halves.optimizer.span_ranks(None)
     with collectives() as seen:
         halves.optimizer.step()

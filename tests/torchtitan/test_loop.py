@@ -77,7 +77,8 @@ def adamw_on_shards(folder):
 
 def hybrid_in_stages(folder):
     def measure_the_norm(config):
-        config.optim.optimizer.arguments["max_grad_norm"] = math.inf
+        config.optim.optimizer.arguments |= dict(max_grad_norm=math.inf, skip_spikes=6.0)
+        config.optim.optimizer.groups = [{"params": "lm_head.*", "lr": 0.005}]  # on one stage
 
     logged, optimizer = assert_resumes(folder, "--stages=2", edit=measure_the_norm)
     assert logged[5][1] > 1 and optimizer.grad_norm.item() == pytest.approx(1, rel=1e-4)  # clipped
@@ -85,6 +86,12 @@ def hybrid_in_stages(folder):
         is_hidden = route.parameter.startswith("layers.")
         expected = "adamw" if len(route.shape) == 1 else "muon" if is_hidden else "sinkhorn"
         assert route.algorithm == expected
+
+    def misspell(config):
+        config.optim.optimizer.arguments["routing"]["lm_haed.*"] = "adamw"
+
+    with pytest.raises(ValueError, match=r"'lm_haed\.\*' matches no parameter"):
+        trainer_for(folder, "--stages=2", edit=misspell)
 
 
 def test_adamw_has_torchs_losses_resumes_and_takes_over_torchs_run(tmp_path):
