@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from static_optim import SOAP, Adafactor, Hadron, Muon, Sinkhorn
 from static_optim.backends import halves
@@ -95,6 +96,18 @@ def test_newton_schulz_in_float16_keeps_the_small_rows_that_normuon_will_enlarge
     lowerings = cuda.primitives() if path == "kernels" else halves.WITH_FLOAT16
     result = dict(lowerings)[matrices.newton_schulz].function(grad, *settings)
     assert relative_error(result[:, 32:], exact[:, 32:]) < 0.02
+
+
+@pytest.mark.parametrize("shape", [(160, 96), *on_gpu((1000, 512))])
+def test_the_gram_form_is_about_as_exact_as_the_plain_one_on_a_low_rank(shape):
+    left, right = random_tensors([(1, shape[0], 32), (1, 32, shape[1])], 0)
+    grad, settings = F.normalize(left @ right, dim=(1, 2)).half(), (matrices.USUAL_ROUNDS, 1, shape)
+    exact = matrices.newton_schulz(grad.double(), *settings)
+    plain, gram = (
+        relative_error(dict(each)[matrices.unit_newton_schulz].function(grad, *settings), exact)
+        for each in (halves.WITH_FLOAT16, cuda.primitives())
+    )
+    assert gram < 1.3 * plain
 
 
 def test_inductor_starts_newton_schulz_from_the_same_bfloat16_matrix_as_eager_mode():

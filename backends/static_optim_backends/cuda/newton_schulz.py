@@ -4,7 +4,6 @@ An iteration is `X = p(R) X` with `R = X X^T`. The next `R` is `p(R) R p(R)`, so
 iterations can run on the small `R` alone, and the wide `X` is multiplied once by their product.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -70,11 +69,11 @@ def _runs(rounds: Rounds, square: bool) -> Iterator[Rounds]:
     """The rounds to take from each fresh Gram matrix.
 
     Rounding gives `R` slightly negative eigenvalues, which grow `a^2` times a round, so runs are
-    short, and shorter where `a` is large. A square `X` is no wider than `R`, and gains nothing.
+    short, and shorter where `a` is large. The longest comes first, so that later rounds make up for
+    its rounding. A square `X` is no wider than `R`, and gains nothing.
     """
-    lengths = itertools.cycle((1,) if square else (2, 3))
     while rounds:
-        run = rounds[: next(lengths)]
+        run = rounds[: 1 if square else 3]
         while len(run) > 1 and math.prod(abs(a) for a, _, _ in run) > 4**3:
             run = run[:-1]
         yield run
