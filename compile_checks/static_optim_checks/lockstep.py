@@ -95,8 +95,9 @@ def _gradients(training: Training) -> list[Tensor]:
 def _errors(
     compiled: Training, eager: Training, before: Snapshot, after: Snapshot
 ) -> Iterator[tuple[str, float]]:
+    decays = _cautious_decays(eager)
     for name, weight in _exact_weights(compiled).items():
-        yield "weights", _error(weight, after[name], before[name])
+        yield "weights", weight_error(weight, after[name], before[name], decays.get(name))
     own, eagers = compiled.values(), tensors_among(eager.values())
     for name, expected in eagers.items():
         pair, factor = (own[name], expected), _BASIS.sub("_factor", name)
@@ -104,6 +105,35 @@ def _errors(
             pair = approximation(eagers[factor], pair[0]), approximation(eagers[factor], expected)
         if name not in after and name.partition(" of ")[0] not in RESIDUALS:
             yield as_written(name), _error(*pair)
+
+
+def _cautious_decays(training: Training) -> dict[str, float]:
+    names = {param: name for name, param in training.model.named_parameters()}
+    return {
+        names[param]: float(group["lr"] * group.get("weight_decay", 0))
+        for group in training.optimizer.param_groups
+        if group.get("cautious_decay")
+        for param in group["params"]
+    }
+
+
+def weight_error(
+    actual: Tensor, expected: Tensor, before: Tensor, cautious_decay: float | None
+) -> float:
+    """Of a step's result, or of its update alone once the decay that it called for is taken out.
+
+    A cautious decay jumps where an update passes 0, so rounding may decay a weight in one run only.
+    """
+    error = _error(actual, expected, before)
+    if not cautious_decay:
+        return error
+
+    def undecayed(weight: Tensor) -> Tensor:
+        change = weight - before
+        rest = (change.abs() - cautious_decay * before.abs()).abs()
+        return torch.where(change * before < 0, before + change.sign() * rest, weight)
+
+    return min(error, _error(undecayed(actual), undecayed(expected), before))
 
 
 def approximation(factors: Tensor, basis: Tensor) -> Tensor:

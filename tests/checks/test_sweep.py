@@ -97,6 +97,23 @@ def test_bases_are_compared_by_what_they_make_of_the_factor():
         assert torch.dist(lockstep.approximation(factor, wrong), exact) > 0.1 * exact.norm()
 
 
+@pytest.mark.parametrize("size", [1e-4, 1e-2, 1.0])  # of the update, beside a decay of 0.01
+def test_a_cautious_decay_may_differ_only_where_the_update_is_nearly_0(size):
+    before, update = torch.randn(2, 50, dtype=torch.float64)
+    update[0] = 1e-5
+    rounded = torch.cat([-update[:1], update[1:]])
+
+    def stepped(update, decays):
+        return before * (1 - 0.01 * decays.double()) - size * update
+
+    def error(weight):
+        return lockstep.weight_error(weight, stepped(update, update * before > 0), before, 0.01)
+
+    assert error(stepped(rounded, rounded * before > 0)) < 1e-3
+    for wrong in (before != 0, before == 0, update * before < 0, update > 0):
+        assert error(stepped(update, wrong)) > 3e-3
+
+
 def test_no_compiled_step_holds_a_foreach_operator():
     """Inductor fuses those without regard to the order of reads and writes."""
     names = []
