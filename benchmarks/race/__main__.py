@@ -138,13 +138,13 @@ def main(argv: list[str] | None = None) -> None:
     searched = {}  # every choice is made by these runs, on seed 0
     for label, (name, steps) in entries.items():
         rates = race.tuned_rates(name, steps)
-        searched[label] = race.run(name, rates, steps, 0)[-1]
+        searched[label] = race.run(name, rates, steps, 0)[-1].loss
         results[label] = rates, race.unseen(name, rates, steps)
     reference, target = results[TARGET][1], searched.pop(TARGET)
     # The best has the lowest loss among those whose steps cost about as much as AdamW's.
-    cheap = [name for name, end in searched.items() if end.seconds < 0.6 * target.seconds]
-    best, curves = min(cheap or searched, key=lambda name: searched[name].loss), None
-    if steps := race.steps_to_reach(target.loss, best, rates := results[best][0]):
+    cheap = [name for name in searched if duration(results[name][1]) < 0.6 * duration(reference)]
+    best, curves = min(cheap or searched, key=searched.__getitem__), None
+    if steps := race.steps_to_reach(target, best, rates := results[best][0]):
         curves = race.unseen(best, rates, steps)
         results[f"{best}, to the target"] = rates, curves
 

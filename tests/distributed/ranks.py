@@ -1,5 +1,6 @@
 """Real processes in one gloo group, on the loopback interface."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -61,6 +63,17 @@ def ranks_of(world):
     if world not in started:
         started[world] = Ranks(world)
     return started[world]
+
+
+@contextlib.contextmanager
+def alone_on_the_gpu():
+    """This process, as the only rank of an NCCL group."""
+    torch.cuda.set_device(0)
+    settings = dict(NCCL_SOCKET_IFNAME="lo", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    with mock.patch.dict(os.environ, settings):
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
 
 
 def _serve(rank, world, store, pipe):
