@@ -1,5 +1,7 @@
 """Runners that write nothing. They are given each step's tensors, and collect the new values."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,11 +9,13 @@ from torch import Tensor
 
 from static_optim.backends.lists import ListRunner, ListWriter
 from static_optim.backends.plain import active, advance_alone, on_copies
+from static_optim.program.graph import Kind, Program
 from static_optim.program.memory import is_ordinary
 from static_optim.program.schedule import Progress, Runner
 from static_optim.program.settings import DeviceSettings, arrange
 from static_optim.program.slots import Control, Gradients, Slot
 from static_optim.rules.algorithm import Hyperparameters, Tensors
+from static_optim.rules.primitives import primitive
 from static_optim.rules.state import PARAM
 
 
@@ -89,6 +93,18 @@ class PureRunnerForXla(PureRunner):
     """Each tensor works out its own scalars, so that equal tensors share one compiled kernel."""
 
     writer = _ScalarsApart
+
+    def __init__(self, slots: list[Slot], program: Program, device: Any = None) -> None:
+        super().__init__(slots, program, device)
+        if len(self.segments) == 1 and not program.of_kind(Kind.BATCHED):
+            ((function, sources),) = self.segments
+            self.segments = [(partial(independently, function), sources)]
+
+
+@primitive
+def independently(function: Callable[..., Any], count: int, *operands: Any) -> Any:
+    """Calls a program in which no tensor depends on another, so a backend may take them apart."""
+    return function(count, *operands)
 
 
 class PureUntracedRunner(Runner):

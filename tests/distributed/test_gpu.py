@@ -33,7 +33,7 @@ def test_fsdp_steps_through_the_kernels_or_where_it_is_offloaded(mesh, name, off
     for tokens, targets in torch.randint(VOCABULARY, (3, 2, 8), device="cuda"):
         F.cross_entropy(models[0](tokens), targets).backward()
         for sharded, whole in zip(*(model.parameters() for model in models), strict=True):
-            whole.grad = sharded.grad.to_local().clone()
+            whole.grad = None if sharded.grad is None else sharded.grad.to_local().clone()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

@@ -93,6 +93,15 @@ def test_eigenbases_ask_for_precise_products_and_muon_for_bfloat16():
     assert {"xf32>" in line for line in products(static_optim.Muon)} == {False}
 
 
+@pytest.mark.parametrize("algorithm", [static_optim.AdamW, static_optim.Lamb])
+def test_equal_tensors_are_traced_once(algorithm):
+    def roots(count):
+        ours, params = as_optax(algorithm), sharded({str(i): torch.ones(8) for i in range(count)})
+        return jitted(ours).lower(params, ours.init(params), params).as_text().count("hlo.sqrt")
+
+    assert roots(5) == roots(1) > 0
+
+
 def test_its_state_goes_to_the_class_and_back_with_torchax_enabled():
     model, optimizer, ours = pair("Lamb", make=as_optax, max_grad_norm=1.0, **WATCHING)
     params, state = train_both(model, optimizer, ours)

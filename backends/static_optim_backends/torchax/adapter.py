@@ -1,6 +1,7 @@
 """The pure function on JAX's arrays, with optax's interface. No arithmetic lives here."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from torchax.interop import jax_view, torch_view
 
 import static_optim
 from static_optim import Functional, Optimizer, Statistics
+from static_optim.backends.pure import independently
 from static_optim.pure import converting
 from static_optim.rules import codes
 from static_optim.rules.primitives import lowered
@@ -23,8 +25,23 @@ def _bitcast(dtype: Any) -> Callable[[Any], Any]:
     return lambda tensor: torch_view(jax.lax.bitcast_convert_type(tensor.jax(), dtype))
 
 
-# torchax would take the dtype in `view(dtype)` for a shape.
-_BITCASTS = {codes.as_bits: _bitcast(jnp.int32), codes.from_bits: _bitcast(jnp.float32)}
+def _traced_once_for_each_shape(function: Callable[..., Any], count: int, *operands: Any) -> Any:
+    """Each operator takes torchax long to trace, and a model has few shapes."""
+    arrays = jax_view(operands)
+    each = [_for_one(function, [x and [x[index]] for x in arrays]) for index in range(count)]
+    return [], torch_view([list(values) for values in zip(*each, strict=True)])
+
+
+@partial(jax.jit, static_argnums=0)
+def _for_one(function: Callable[..., Any], operands: Tree) -> Tree:
+    return jax_view([values[0] for values in function(1, *torch_view(operands))[1]])
+
+
+_LOWERINGS: dict[Any, Any] = {
+    independently: _traced_once_for_each_shape,
+    codes.as_bits: _bitcast(jnp.int32),  # torchax would take the dtype in `view(dtype)` for a shape
+    codes.from_bits: _bitcast(jnp.float32),
+}
 
 
 def as_optax(algorithm: type[Optimizer], **arguments: Any) -> "Transformation":
@@ -100,7 +117,7 @@ class Transformation:
 
 
 def _call(function: Callable[..., Any], *arguments: Tree, gives_arrays: bool = True) -> Any:
-    with torchax.default_env(), lowered(_BITCASTS):
+    with torchax.default_env(), lowered(_LOWERINGS):
         result = function(*torch_view(arguments))
     return jax_view(result) if gives_arrays else result
 
