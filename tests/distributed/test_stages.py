@@ -214,7 +214,12 @@ def test_groups_that_cannot_be_spanned_are_refused_on_every_rank(world):
 
 @on_two
 @pytest.mark.parametrize(
-    ("name", "options"), [("Lamb", dict(max_grad_norm=0.05)), ("Prodigy", dict(d0=0.02))]
+    ("name", "options"),
+    [
+        ("Lamb", dict(max_grad_norm=0.05)),
+        ("Prodigy", dict(d0=0.02)),
+        ("AdamW", dict(skip_nonfinite=True, statistics=True)),
+    ],
 )
 def test_torchs_zero_equals_one_process_and_is_refused_until_it_spans(world, name, options):
     single, model, algorithm = model_in(2), model_in(2), getattr(static_optim, name)
@@ -226,6 +231,28 @@ def test_torchs_zero_equals_one_process_and_is_refused_until_it_spans(world, nam
     zero.optim.span_ranks(zero.process_group)
     train_alone(model, zero)
     assert_same_weights([model], [single])
+
+
+@on_two
+def test_under_torchs_zero_all_ranks_skip_what_one_finds_and_it_names_the_tensor(world):
+    model = model_in(2)
+    before, matrices = copy.deepcopy(model), [p for p in model.parameters() if p.ndim == 2]
+    zero = ZeroRedundancyOptimizer(
+        matrices, static_optim.Muon, skip_nonfinite=True, statistics=True
+    )
+    zero.optim.span_ranks(zero.process_group)
+    for matrix in matrices:
+        matrix.grad = torch.full_like(matrix, math.inf if matrix is matrices[0] else 1.0)
+    zero.step()
+    assert zero.optim.skipped_steps == 1
+    assert_same_weights([model], [before])
+    overflowed = zero.optim.statistics()["grad_norm"].isinf().tolist()
+    assert overflowed == [each is matrices[0] for each in zero.optim.param_groups[0]["params"]]
+
+    train_alone(before, static_optim.Muon([p for p in before.parameters() if p.ndim == 2]))
+    zero.zero_grad()
+    train_alone(model, zero)
+    assert_same_weights([model], [before])
 
 
 @on_two

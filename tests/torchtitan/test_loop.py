@@ -36,11 +36,15 @@ def adamw_on_shards(folder):
 
 def hybrid_in_stages(folder):
     def measure_the_norm(config):
-        config.optim.optimizer.arguments |= dict(max_grad_norm=math.inf, skip_spikes=6.0)
+        config.optim.optimizer.arguments |= dict(
+            max_grad_norm=math.inf, skip_nonfinite=True, skip_spikes=6.0, statistics=True
+        )
         config.optim.optimizer.groups = [{"params": "lm_head.*", "lr": 0.005}]  # on one stage
 
     logged, optimizer = assert_resumes(folder, "--stages=2", edit=measure_the_norm)
     assert logged[5][1] > 1 and optimizer.grad_norm.item() == pytest.approx(1, rel=1e-4)  # clipped
+    statistics = optimizer.statistics()
+    assert statistics["update_norm"].min() > 0 and len(statistics.names) == len(optimizer.routing())
     for route in optimizer.routing():
         is_hidden = route.parameter.startswith("layers.")
         expected = "adamw" if len(route.shape) == 1 else "muon" if is_hidden else "sinkhorn"
