@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from static_optim import torch_private
+from static_optim.program.graph import Program
 from static_optim.program.packs import Pack
 from static_optim.program.streams import is_capturing
 from static_optim.rules.primitives import primitive
@@ -37,6 +38,20 @@ def scatter(tensors: list[Tensor], rows: Tensor, pack: Pack) -> None:
             tensor.copy_(
                 rows[pack.starts[index] :].reshape(-1)[: tensor.numel()].view(tensor.shape)
             )
+
+
+def must_write_apart(program: Program, device: torch.device) -> bool:
+    """Inductor's C++ backend may crash if it fuses a write into a rule's loop over rows."""
+    return device.type == "cpu" and not program.any_shape
+
+
+def write_apart(target: Tensor, value: Tensor) -> None:
+    """A `copy_` that Inductor fuses with nothing."""
+    if is_dynamo_compiling() and torch_private.can_write_lists("scatter_"):
+        row = value.to(target.dtype).expand(target.shape).reshape(1, target.numel())
+        torch.ops.static_optim.scatter_([target], row, 0, False, False)
+    else:
+        target.copy_(value)
 
 
 def stack(tensors: list[Tensor]) -> Tensor:

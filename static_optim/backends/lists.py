@@ -4,7 +4,7 @@ Each operator is taken once for a whole bucket, the per-tensor scalars are one s
 equal matrices share their products.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import getitem
 from typing import Any
 
@@ -131,6 +131,7 @@ class ListRunner(Runner):
             device or slots[0].param.device,
             compute_dtype(slots[0].param.dtype),
         )
+        self.write: Callable[[Tensor, Tensor, Control], None] = write
         self.any_dtensor = any(is_dtensor(slot.param) for slot in slots)
         self.vectorised, self.outputs = self.writer.vectorised, list(program.outputs)
         self.segments = written(self.writer, program, tuple(self.outputs), self.device)  # type: ignore[arg-type]
@@ -171,7 +172,7 @@ class ListRunner(Runner):
         if values[0].ndim != targets[0].ndim and values[0].numel() == targets[0].numel() == 1:
             values = [value.reshape(targets[index].shape) for index, value in enumerate(values)]
         for index, target in enumerate(targets):
-            write(target, values[index], control)
+            self.write(target, values[index], control)
 
     def _operand(self, kind: str, key: Any, slots: list[Slot], grads: Any, control: Control) -> Any:
         """A list with an entry for each slot; or for a scalar a vector, which may have just one."""

@@ -113,6 +113,7 @@ class PackedRunner(Runner):
         self.borrowed = {name: [slot.state[name] for slot in slots] for name in borrowed}
         self.scales = [name for name, node in program.stored.items() if node.blockwise]
         self.outputs = list(program.outputs)
+        self.writes_apart = gathering.must_write_apart(program, self.device)
         self.reads_weights = program.stored[PARAM] in program.nodes or PARAM in program.outputs
         self.segments = written(_PackWriter, program, tuple(self.outputs), self.device)
         # Inductor fuses a write to one of its inputs, but not a write to a view of one.
@@ -174,10 +175,12 @@ class PackedRunner(Runner):
             outline = _rows_of(self.pack, self.width)
             by_row = idle if name in self.scalars else _for_rows(outline, idle, target.ndim)
             value = torch.where(by_row, target, value)
-        if params is None:
-            target.copy_(value)
-        else:
+        if params is not None:
             gathering.scatter(self._in_order(params), self._as_rows(value, target), self.pack)
+        elif self.writes_apart and name not in self.scalars:
+            gathering.write_apart(target, value)
+        else:
+            target.copy_(value)
 
     def _as_rows(self, value: Tensor, like: Tensor) -> Tensor:
         """New weights, laid out as `_gathered` gives the old ones."""

@@ -1,18 +1,22 @@
 """One graph under torch.compile(fullgraph=True), whatever the schedule."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.utils.flop_counter
 from torch.optim import lr_scheduler as schedulers
 
-from static_optim import SGD, AdamW, Lamb
+from static_optim import SGD, AdamW, Lamb, Sinkhorn
+from static_optim.authoring import State
 from static_optim.backends import gathering
+from tests.rules.examples import with_rule
 from tests.support import (
     compile_counted,
     on_path,
     parameters,
+    relative_error,
     runner_names,
     set_gradients,
     snapshot,
@@ -82,6 +86,33 @@ def test_inductor_takes_a_rule_with_sums_scalar_state_and_a_skipped_step():
             step()
         runs.append(snapshot(optimizer))
     torch.testing.assert_close(*runs)
+
+
+def rows_normalised(param, grad, state, hp):
+    grad = grad.flip(0)  # which no pack can take
+    update = grad * (grad.square().sum(-1, keepdim=True).sqrt() + 1e-8).reciprocal()
+    return param - hp["lr"] * update, {"mean": 0.9 * state["mean"] + grad}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "dtype", "state_dtype"),
+    [
+        (partial(Sinkhorn, steps=1), torch.float32, None),
+        (partial(Sinkhorn, steps=1), torch.bfloat16, torch.int8),
+        (with_rule(rows_normalised, mean=State(holds="moment")), torch.bfloat16, None),
+    ],
+)
+def test_inductor_writes_what_comes_of_a_loop_over_rows(algorithm, dtype, state_dtype):
+    options = dict(lr=1.0, max_grad_norm=1, skip_nonfinite=True, state_dtype=state_dtype)
+    changes = []
+    for path in ("eager", "inductor"):
+        params = parameters([(65, 48)], dtype)
+        start, (_, step) = params[0].detach().clone(), on_path(path, algorithm, params, **options)
+        for seed, scale in enumerate([1, torch.inf, 1, 1]):
+            set_gradients(params, seed, scale)
+            step()
+        changes.append(params[0].detach().float() - start)
+    assert relative_error(*changes) < (1e-5 if dtype == torch.float32 else 5e-3)
 
 
 def test_under_inductor_a_users_average_of_the_old_weights_never_sees_the_new():
