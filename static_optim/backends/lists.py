@@ -131,7 +131,7 @@ class ListRunner(Runner):
             device or slots[0].param.device,
             compute_dtype(slots[0].param.dtype),
         )
-        self.write: Callable[[Tensor, Tensor, Control], None] = write
+        self.copy: Callable[..., None] | None = None  # in place of `copy_`
         self.any_dtensor = any(is_dtensor(slot.param) for slot in slots)
         self.vectorised, self.outputs = self.writer.vectorised, list(program.outputs)
         self.segments = written(self.writer, program, tuple(self.outputs), self.device)  # type: ignore[arg-type]
@@ -172,7 +172,7 @@ class ListRunner(Runner):
         if values[0].ndim != targets[0].ndim and values[0].numel() == targets[0].numel() == 1:
             values = [value.reshape(targets[index].shape) for index, value in enumerate(values)]
         for index, target in enumerate(targets):
-            self.write(target, values[index], control)
+            write(target, values[index], control, self.copy)
 
     def _operand(self, kind: str, key: Any, slots: list[Slot], grads: Any, control: Control) -> Any:
         """A list with an entry for each slot; or for a scalar a vector, which may have just one."""

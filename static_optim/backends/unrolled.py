@@ -144,7 +144,7 @@ class UnrolledRunner(ListRunner):
         self.vectors = pack.buffers if pack and in_a_run else None
         self.rows = None if pack and pack.count == len(slots) else (first, first + len(slots))
         if gathering.must_write_apart(program, self.device):
-            self.write = _write_apart
+            self.copy = gathering.write_apart
 
     def stored(self, slots: list[Slot], name: str) -> list[Tensor]:
         if name in slots[0].scalars:
@@ -169,12 +169,6 @@ class UnrolledRunner(ListRunner):
                 cells[index].copy_(row.reshape(cells[index].shape))
         else:
             write(self.scalars(slots, name), vector, control)
-
-
-def _write_apart(target: Tensor, value: Tensor, control: Control) -> None:
-    if control.skip is not None:
-        value = torch.where(control.skip.to(target.device), target, value)
-    gathering.write_apart(target, value)
 
 
 # What the written functions call

@@ -1,5 +1,7 @@
 """What surrounds every rule: counting, scaling, precision and writing back."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -123,7 +125,12 @@ def _is_as_near(weight: Tensor, nearest: Tensor, exact: Tensor) -> Tensor:
     return (exact - weight).abs() <= (exact - nearest).abs()
 
 
-def write(target: Tensor, value: Tensor, control: Control) -> None:
+def write(
+    target: Tensor, value: Tensor, control: Control, copy: Callable[..., None] | None = None
+) -> None:
     if control.skip is not None:
         value = torch.where(control.skip.to(target.device), target, value)
-    target.copy_(value)
+    if copy is None:
+        target.copy_(value)
+    else:
+        copy(target, value)
