@@ -25,6 +25,12 @@ def pytest_sessionstart():
 
 
 @pytest.fixture(scope="module", autouse=True)
+def fresh_compiler():
+    """Dynamo makes a size dynamic once it has seen two, and files share workers by chance."""
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="module", autouse=True)
 def small_heap():
     """Collections, and the search for a parameter's module, then pass over all that is imported."""
     gc.collect()

@@ -72,8 +72,10 @@ def _flattened(operand: Any) -> Callable[[], Any]:
     if not isinstance(operand, Tensor):
         return lambda: operand
     # `torch.cond` refuses two views of one tensor, such as a stack's. Inductor drops the clone.
-    shape, flat = list(operand.shape), operand.reshape(-1).clone()
-    return lambda: flat.view(shape)
+    flat = operand.reshape(-1).clone()
+    # A tensor takes the sizes in. Inductor 2.13 fails on a dynamic size that turns out constant.
+    outline = operand.new_empty((0, *operand.shape))
+    return lambda: flat.view(outline.shape[1:])
 
 
 class Clock:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -66,6 +68,36 @@ def test_inductor_takes_the_hooks_and_a_step_that_batches_equal_factors():
         model = nn.Sequential(nn.Linear(4, 4, bias=False)).double()
         runs.append(run(model, KFAC(model, **SETTINGS), wrap, wrap, shape=(8, 4)))
     assert counter.frame_count == 2
+    assert_same_run(*runs)
+
+
+class WithPositions(nn.Module):
+    """Its last line fixes sizes that were still dynamic when the hook saw them."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(2, 3, (2, 1))
+        self.register_buffer("positions", torch.rand(3, 5, 4))
+
+    def forward(self, images):
+        return self.patches(images) + self.positions
+
+
+def test_inductor_takes_the_hooks_with_dynamic_sizes_of_which_some_turn_out_constant():
+    counter, runs = CompileCounterWithBackend("inductor"), []
+    for wrap in (
+        partial(torch.compile, backend=counter, fullgraph=True, dynamic=True),
+        lambda m: m,
+    ):
+        torch.manual_seed(0)
+        model = WithPositions().double()
+        runs.append(KFAC(model, **SETTINGS))
+        forward = wrap(model)
+        for step in range(3):
+            runs[-1].zero_grad()
+            loss_of(forward, batch(step, shape=(7 + step, 2, 6, 4))).backward()
+            runs[-1].step()
+    assert counter.frame_count == 1
     assert_same_run(*runs)
 
 
