@@ -1,5 +1,6 @@
 """What makes the tests take less time. None of it changes what they check."""
 
+import dataclasses
 import gc
 import importlib.util
 import logging
@@ -15,7 +16,7 @@ def configure():
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool imports torch again
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # its probes take many seconds
-        _patch_tritons_language_once_for_each_launch()
+        _spare_tritons_interpreter()
     config = importlib.import_module("torch._dynamo.config")  # only now, as it may import Triton
     for name in ("log_compilation_metrics", "run_gc_after_compile"):
         if hasattr(config, name):
@@ -31,14 +32,20 @@ def forks():
     return context
 
 
-def _patch_tritons_language_once_for_each_launch():
-    """The interpreter does it again at each call inside a kernel, which is half of its time."""
+def _spare_tritons_interpreter():
     if importlib.util.find_spec("triton") is None:
         return
     from triton.runtime import interpreter
 
-    if not hasattr(interpreter, "_LangPatchScope"):
-        return
+    if hasattr(interpreter, "_LangPatchScope"):
+        _patch_the_language_once_for_each_launch(interpreter)
+        # It works out each integer's overflow, for an assertion that it then does not make.
+        builder = interpreter.interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _patch_the_language_once_for_each_launch(interpreter):
+    """The interpreter does it again at each call inside a kernel, which is half of its time."""
     call, launch = interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__
     patched = set()  # the modules whose view of the language this launch has patched
 

@@ -151,11 +151,16 @@ def test_a_users_optimizer(algorithm):
     )
 
 
+# More rounds repeat the same operators, at length.
+FEW_ROUNDS = dict(sinkhorn=dict(steps=2), muon=dict(ns_steps=2))
+
+
 @pytest.mark.parametrize(
-    ("name", "backend"), [("Prodigy", "aot_eager"), ("SOAP", "aot_eager"), ("Hybrid", "inductor")]
+    ("name", "backend", "settings"),
+    [("Prodigy", "aot_eager", {}), ("SOAP", "aot_eager", {}), ("Hybrid", "inductor", FEW_ROUNDS)],
 )
-def test_it_compiles_once_whatever_the_rate(name, backend):
-    model, optimizer, function = pair(name, max_grad_norm=1.0, **WATCHING)
+def test_it_compiles_once_whatever_the_rate(name, backend, settings):
+    model, optimizer, function = pair(name, max_grad_norm=1.0, **WATCHING, **settings)
     update, counter = compile_counted(function.update, backend)
     state = function.init(params := weights(model))
     for step, rate in enumerate((0.0, 0.02, 0.01)):
@@ -169,7 +174,7 @@ def test_it_compiles_once_whatever_the_rate(name, backend):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_it_exports(strict):
-    model, optimizer, function = pair("Hybrid", max_grad_norm=1.0, **WATCHING)
+    model, optimizer, function = pair("Hybrid", max_grad_norm=1.0, **WATCHING, **FEW_ROUNDS)
 
     class Step(nn.Module):
         def forward(self, grads, state, params):
