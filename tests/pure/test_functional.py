@@ -152,7 +152,7 @@ def test_a_users_optimizer(algorithm):
 
 
 # More rounds repeat the same operators, at length.
-FEW_ROUNDS = dict(sinkhorn=dict(steps=2), muon=dict(ns_steps=2))
+FEW_ROUNDS = dict(sinkhorn=dict(steps=3), muon=dict(ns_steps=2))
 
 
 @pytest.mark.parametrize(
