@@ -138,7 +138,9 @@ def hashed(index: Tensor, step: Tensor, stream: int) -> Tensor:
     """Arithmetic modulo 2^32, in the dtype of `index`."""
     first, second, third = MULTIPLIERS
     key = _low_word((step.to(index.dtype) + stream * 0x3779B9) * second)
-    bits = _low_word(_low_word(index) * first + key)
+    # Even an int32 is masked, or Inductor would fold the product into strides that do not wrap.
+    index = index & (0xFFFFFFFF if index.dtype == torch.int64 else 0x7FFFFFFF)
+    bits = _low_word(index * first + key)
     bits = _low_word((bits ^ ((bits >> 16) & 0xFFFF)) * third)
     return ((bits ^ ((bits >> 15) & 0x1FFFF)) & 0x3FFFFFFF).int()
 

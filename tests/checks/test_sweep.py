@@ -71,6 +71,9 @@ def test_each_case_gets_a_verdict_and_a_failure_ends_none_of_the_others(capsys):
         ("Lamb", "cautious+max_grad_norm", "resnet"),
         ("AdamW", "int8_state+bfloat16_weights", "experts"),
         pytest.param("NorMuon", "none", "experts", marks=pytest.mark.gpu),  # a router of low rank
+        # These are dithered in kernels that go by tiles, and by rows.
+        pytest.param("AdamW", "int8_state", "resnet", marks=pytest.mark.gpu),
+        pytest.param("Sinkhorn", "int8_state+bfloat16_weights", "experts", marks=pytest.mark.gpu),
     ],
 )
 def test_inductor_agrees_with_eager_on_real_shapes(name, options, model):

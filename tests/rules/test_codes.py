@@ -1,10 +1,12 @@
 """`state_dtype=torch.int8`, beside float32 state."""
 
 import copy
+import re
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 from static_optim import ASGD, SGD, Adagrad, Adamax, AdamW, Lamb, Muon, Rprop
 from static_optim.authoring import State
@@ -240,6 +242,14 @@ def test_each_path_rounds_as_the_plain_one_does_at_any_size_and_layout(algorithm
     assert relative_error(runs[1][1], runs[0][1]) < (
         0.03 if (algorithm, DEVICE) == (Muon, "cuda") else 0.005
     )
+
+
+def test_inductor_writes_the_dither_of_a_gpu_in_32_bit_constants(monkeypatch):
+    monkeypatch.setattr(codes, "hash_dtype", lambda like: torch.int32)
+    dithered = torch.compile(lambda like, step: like + codes.dither(like, step, 0), fullgraph=True)
+    _, (code,) = run_and_get_code(dithered, torch.zeros(64, 96).T, torch.tensor([1]))
+    in_indices = [int(digits) for digits in re.findall(r"\b(\d+)L+\b", code)]
+    assert str(codes.MULTIPLIERS[0]) in code and max(in_indices) < 2**31
 
 
 # Checkpoints
