@@ -13,9 +13,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 # Their pins conflict with the others', so scripts/test gives each an environment.
-NEEDED = dict(xla="torch_xla", torchax="optax", cerebras="cerebras", torchtitan="torchtitan")
+NEEDED = dict(
+    xla=["torch_xla"],
+    torchax=["torchax", "optax"],
+    cerebras=["cerebras"],
+    torchtitan=["torchtitan"],
+)
 collect_ignore = [
-    folder for folder, package in NEEDED.items() if importlib.util.find_spec(package) is None
+    folder for folder, names in NEEDED.items() if not all(map(importlib.util.find_spec, names))
 ]
 
 
