@@ -152,6 +152,7 @@ def test_fsdp_v2_trains_as_one_device_and_resumes_from_a_distributed_checkpoint(
             optimizer.step()
             optimizer.zero_grad()
             torch_xla.sync()
+        xla_model.wait_device_ops()  # the planner raises for a step that is still running
         return dict(model=model.state_dict(), optimizer=optimizer.state_dict())
 
     whole, first, second = build("cpu"), build("xla"), build("xla")
