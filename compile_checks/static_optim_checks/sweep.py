@@ -115,7 +115,7 @@ def run(args: argparse.Namespace) -> int:
     cases = [Case(name, options, model) for options, model, name in product]
     examine_case = functools.partial(examine, args.device, args.backend, args.steps, args.shrink)
     verdicts = []
-    for outcome in _side_by_side(examine_case, cases, jobs):
+    for outcome in _outcomes(examine_case, cases, jobs):
         print(json.dumps(asdict(outcome)) if args.json else outcome, flush=True)
         verdicts.append(outcome.verdict)
     if not args.json:
@@ -132,6 +132,18 @@ def _most_jobs(device: torch.device) -> int:
     if device.type == "cpu":
         return cores
     return max(1, min(cores, torch.cuda.mem_get_info(device)[0] // _BYTES_OF_A_CASE))
+
+
+def _outcomes(work: Any, cases: Sequence[Case], jobs: int) -> Iterator[Outcome]:
+    """One for each case. A case that runs out of memory beside others is repeated alone."""
+    crowded_out = []
+    for outcome in _side_by_side(work, cases, jobs):
+        # By the text, since torch's allocator, CUDA and Triton raise errors of different types.
+        if jobs > 1 and outcome.verdict == "FAILS" and "out of memory" in outcome.detail:
+            crowded_out.append(outcome.case)
+        else:
+            yield outcome
+    yield from _side_by_side(work, crowded_out, jobs=1)
 
 
 def _side_by_side(work: Any, cases: Sequence[Case], jobs: int) -> Iterator[Outcome]:

@@ -1,6 +1,8 @@
 """`static-optim sweep`, on as much as a CPU has time for."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +50,21 @@ class Crashing(Remembering):
         raise RuntimeError("out of luck")
 
 
+class CrowdedOut(Remembering):
+    """It finds no memory for as long as a file exists, and deletes that file."""
+
+    def __init__(self, params):
+        if (crowd := Path(os.environ["CROWD"])).exists():
+            crowd.unlink()
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 64.00 MiB.")
+        super().__init__(params)
+
+
+class TooLarge(Remembering):
+    def step(self):
+        raise RuntimeError("CUDA error: out of memory")
+
+
 def outcomes(capsys, arguments, status=0):
     assert main(["sweep", "--json", "--device", DEVICE, *arguments.split()]) == status
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
@@ -61,6 +78,16 @@ def test_each_case_gets_a_verdict_and_a_failure_ends_none_of_the_others(capsys):
     assert wrong["verdict"] == "FAILS"
     assert wrong["detail"].startswith("state['last'] off by 1.0e-02 at step 3")
     assert right["verdict"] == "agrees"
+
+
+def test_a_case_fails_for_lack_of_memory_only_if_it_does_so_alone(capsys, monkeypatch, tmp_path):
+    (crowd := tmp_path / "crowd").touch()
+    monkeypatch.setenv("CROWD", str(crowd))
+    names = f"{__name__}:CrowdedOut {__name__}:TooLarge"
+    settings = "--option none --model experts --shrink 16 --backend compile --steps 1 --jobs 2"
+    crowded_out, too_large = outcomes(capsys, f"{names} {settings}", status=1)
+    assert not crowd.exists() and crowded_out["verdict"] == "agrees"
+    assert too_large["verdict"] == "FAILS" and "out of memory" in too_large["detail"]
 
 
 @pytest.mark.parametrize(
